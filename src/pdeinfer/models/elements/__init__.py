@@ -16,7 +16,7 @@ from pdeinfer.problem.statement import Statement
 from pdeinfer.progress import Progress, unwatched
 
 if TYPE_CHECKING:
-    from pdeinfer.models.elements.model import Elements
+    from pdeinfer.posterior.model import Model
     from pdeinfer.posterior.noise import Noise
 
 
@@ -36,14 +36,16 @@ def build(
     seed: int = 0,
     progress: Progress = unwatched,
     stop: Callable[[], bool] = lambda: False,
-) -> "Elements":
+) -> "Model":
     """At a resolution that is fine enough for the posterior, whatever the seed."""
+    from pdeinfer.models.elements.grading import first_layers
     from pdeinfer.models.elements.layout import Resolution
     from pdeinfer.models.elements.model import Elements
     from pdeinfer.models.elements.refinement import Refinement, require_solvable
     from pdeinfer.posterior.checks import Check
 
-    model = Elements(_form(statement), settings, Resolution())
+    form = _form(statement)
+    model = Elements(form, settings, Resolution(layers=first_layers(form) if settings.refine else 0))
     if settings.refine:
         return Refinement(statement, noise, progress, stop).run(model)
     require_solvable(model)
@@ -52,13 +54,18 @@ def build(
     return model
 
 
-def restore(statement: Statement, settings: ElementsSettings, state: Mapping[str, np.ndarray]) -> "Elements":
+def restore(statement: Statement, settings: ElementsSettings, state: Mapping[str, np.ndarray]) -> "Model":
+    from pdeinfer.models.elements.correction import Corrected
+    from pdeinfer.models.elements.interpolant import Region
     from pdeinfer.models.elements.layout import Resolution
     from pdeinfer.models.elements.model import Elements
 
     model = Elements(_form(statement), settings, Resolution(*map(int, state["resolution"])))
     model.centre_on(next(iter(state["centres"]), None), state.get("region"))
-    return model
+    if "fine" not in state:
+        return model
+    fine, region = model.at(Resolution(*map(int, state["fine"]))), state["fine_region"]
+    return Corrected(model, fine, Region(region[0], region[1:]))
 
 
 def _form(statement: Statement) -> Form:

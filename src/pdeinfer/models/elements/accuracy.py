@@ -1,11 +1,14 @@
 """How far the discretisation error moves the posterior, from the difference to a finer discretisation."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 
+from pdeinfer.models.elements.correction import Corrected
 from pdeinfer.models.elements.extent import spans
+from pdeinfer.models.elements.interpolant import Region
+from pdeinfer.models.elements.layout import Resolution
 from pdeinfer.models.elements.matern import Matern
 from pdeinfer.models.elements.model import Elements
 from pdeinfer.posterior.gaussian import Gaussian, laplace
@@ -15,7 +18,7 @@ from pdeinfer.posterior.noise import Noise
 from pdeinfer.posterior.posterior import Posterior
 from pdeinfer.problem.statement import Statement
 
-_SAFETY = 1.5  # the error over the difference, if one refinement gains no more than a factor of three
+SAFETY = 1.5  # the error over the difference, if one refinement gains no more than a factor of three
 _FIELD_PROBES, _FUNCTION_PROBES, _MOST_CELLS = 400, 24, 256
 
 
@@ -24,6 +27,9 @@ class Error:
     shift: float = 0.0  # the largest move of an unknown, in its posterior sd
     name: str = ""  # of that unknown
     field: float = 0.0  # the largest root-mean-square error of a field, relative to its variation
+
+    def over(self, divisor: float) -> "Error":
+        return Error(self.shift / divisor, self.name, self.field / divisor)
 
 
 def _probes(bounds: np.ndarray, count: int) -> np.ndarray:
@@ -38,19 +44,36 @@ def _rms(values: np.ndarray) -> float:
 
 @dataclass(frozen=True, eq=False)
 class Fit:
-    """A model's mode and Gaussian approximation."""
+    """A model's mode and Gaussian approximation. The posterior's model is `model`, perhaps corrected."""
 
     model: Elements
     posterior: Posterior
     mode: Mode
+    _surveys: dict[Resolution, np.ndarray] = field(default_factory=dict, init=False)
 
     @staticmethod
-    def of(model: Elements, statement: Statement, noise: Noise, start: np.ndarray) -> "Fit":
-        posterior = Posterior(statement, model, noise)
+    def of(stated: Elements | Corrected, statement: Statement, noise: Noise, start: np.ndarray) -> "Fit":
+        model, posterior = (
+            stated.coarse if isinstance(stated, Corrected) else stated,
+            Posterior(statement, stated, noise),
+        )
         model.centre_on(posterior.split(start)[0])
         mode = find_mode(posterior, start, tolerance=1e-5, iterations=100)
         model.centre_on(posterior.split(mode.latent)[0])
         return Fit(model, posterior, mode)
+
+    @property
+    def correction(self) -> Corrected | None:
+        return self.posterior.model if isinstance(self.posterior.model, Corrected) else None
+
+    @property
+    def finest(self) -> Elements:
+        return self.correction.fine if self.correction else self.model
+
+    @cached_property
+    def axes(self) -> np.ndarray:
+        """As rows, one posterior sd along each of a set of uncorrelated directions of the model's latents."""
+        return np.linalg.qr(self.gaussian.apply_root(np.eye(self.model.size, self.posterior.size)).T, "r")
 
     @cached_property
     def gaussian(self) -> Gaussian:
@@ -90,6 +113,8 @@ class Fit:
     @cached_property
     def _typical(self) -> np.ndarray:
         """The mode, with functions as rough as they are in a draw."""
+        if self.correction:
+            return self.correction.region.centre
         scalars = len(self.model.parameters.names)
         return np.concatenate([self.mode.latent[:scalars], self._draw[scalars:]])
 
@@ -100,7 +125,7 @@ class Fit:
 
     @cached_property
     def _own_fields(self) -> list[np.ndarray]:
-        return self._fields(self.model, self._typical)
+        return self._fields(self.finest, self._typical)
 
     def _field_difference(self, fields: list[np.ndarray], others: list[np.ndarray]) -> float:
         """A vector's components share their scale, and a field that is nearly constant is measured by its size."""
@@ -123,20 +148,57 @@ class Fit:
         if not len(shifts):
             return Error()
         shifts = np.nan_to_num(np.abs(shifts), nan=np.inf, posinf=np.inf)
-        return Error(_SAFETY * float(shifts.max()), self.watched[0][int(shifts.argmax())])
+        return Error(SAFETY * float(shifts.max()), self.watched[0][int(shifts.argmax())])
 
-    def error(self, finer: Elements) -> Error:
+    def error(self, finer: Elements, *, by_differences: bool = False) -> Error:
         """The shift is one Newton step from this mode on the finer posterior, which has the same latent vector."""
         finer.centre_on(self.model.centre)
+        shift = Error()
         if self.model.rows:  # first, so that the fields can share its solve
-            potential, gradient = replace(self.posterior, model=finer).potential_and_gradient(self.mode.latent)
-        field = _SAFETY * self._field_difference(self._own_fields, self._fields(finer, self._typical))
-        if not self.model.rows:
-            return Error(field=field)
-        pull = self.gaussian.apply_root(gradient - self._gradient) if np.isfinite(potential) else np.nan
-        return replace(
-            self._worst(np.sum(self._roots * pull, axis=1) / np.linalg.norm(self._roots, axis=1)), field=field
+            pull = self.gaussian.apply_root(self._change_of_gradient(finer, by_differences))
+            shift = self._worst(np.sum(self._roots * pull, axis=1) / np.linalg.norm(self._roots, axis=1))
+        field = self._field_difference(self._own_fields, self._fields(finer, self._typical))
+        return replace(shift, field=SAFETY * field)
+
+    def _change_of_gradient(self, finer: Elements, by_differences: bool) -> np.ndarray:
+        """NaN if the finer solve fails. Without its adjoint, a large model needs a third of the memory."""
+        posterior, linear, latent = self.posterior, self.mode.local.linear, self.mode.latent
+        if self.correction or by_differences:
+            centre = self._typical[None] if self.correction else latent[None, : finer.size]
+            moved = replace(linear, value=linear.value + (finer.predict(centre) - self.finest.predict(centre))[0])
+            potential, gradient = posterior.potential_and_gradient_from(moved, latent)
+            if not self.correction and np.isfinite(potential):
+                gradient[: finer.size] += np.linalg.solve(self.axes, self._departures(finer)[0])
+        else:
+            potential, gradient = replace(posterior, model=finer).potential_and_gradient(latent)
+        return gradient - self._gradient if np.isfinite(potential) else np.full(len(latent), np.nan)
+
+    def _survey(self, model: Elements) -> np.ndarray:
+        """Its predictions at the mode, and one step along each of the `axes`."""
+        if model.resolution not in self._surveys:
+            centre = self.mode.latent[: model.size]
+            self._surveys[model.resolution] = model.predict(np.vstack([centre, centre + self.axes]))
+        return self._surveys[model.resolution]
+
+    def _departures(self, finer: Elements) -> tuple[np.ndarray, np.ndarray]:
+        """Of `finer` from this model corrected at the mode, along each axis: in the misfit, and in noise sd."""
+        own, fine, noise = self._survey(self.model), self._survey(finer), self.posterior.split(self.mode.latent)[1]
+        corrected = own + (fine[0] - own[0])
+        misfits = np.array(
+            [[self.posterior.misfit_and_slopes(row, noise)[0] for row in y[1:]] for y in (fine, corrected)]
         )
+        with np.errstate(invalid="ignore"):
+            return misfits[0] - misfits[1], self.mode.local.whiten((fine - corrected)[1:], noise)
+
+    def corrected(self, finer: Elements, limit: float, least_radius: float) -> Corrected | None:
+        """Out to where the correction could move a mode by `limit` sd, if that is as far as `least_radius` sd."""
+        if self.correction:
+            return replace(self.correction, fine=finer)
+        in_misfit, in_rows = self._departures(finer)
+        radius = limit / (SAFETY * np.linalg.norm(in_rows) + 1e-6)
+        if not (radius >= least_radius and SAFETY * np.linalg.norm(in_misfit) <= limit / 4):
+            return None
+        return Corrected(self.model, finer, Region(self.mode.latent[: finer.size], radius * self.axes))
 
     def error_of_functions(self, finer: "Fit") -> Error:
         move = finer.watched[1] @ finer.mode.latent - self.watched[1] @ self.mode.latent

@@ -31,7 +31,7 @@ class Region:
 
     centre: np.ndarray
     axes: np.ndarray
-    warp: Callable[[np.ndarray], np.ndarray]
+    warp: Callable[[np.ndarray], np.ndarray] = np.asarray
 
     def holds(self, latents: np.ndarray) -> np.ndarray:
         return np.linalg.norm((latents - self.centre) @ np.linalg.inv(self.axes), axis=1) <= 1

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -34,6 +34,11 @@ class Resolution:
     time: int = 0
     reach: int = 0
     functions: int = 0
+    layers: int = 0  # around the singular corners of a given mesh
+
+    def finer(self, *directions: str) -> "Resolution":
+        levels = {direction: getattr(self, direction) + 1 for direction in directions}
+        return replace(self, **levels, layers=self.layers + bool(self.layers and "space" in directions))
 
 
 def space_axes(form: Form) -> list[Axis]:

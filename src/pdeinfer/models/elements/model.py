@@ -18,6 +18,7 @@ from pdeinfer.models.elements.batches import in_columns, lanes_for
 from pdeinfer.models.elements.extent import measured_at
 from pdeinfer.models.elements.form import Form
 from pdeinfer.models.elements.forward import solve
+from pdeinfer.models.elements.grading import graded
 from pdeinfer.models.elements.interpolant import Interpolant, Region
 from pdeinfer.models.elements.layout import Resolution
 from pdeinfer.models.elements.parameters import Parameters, Variables
@@ -29,6 +30,7 @@ from pdeinfer.models.elements.tape import can_march
 from pdeinfer.posterior.checks import Check
 from pdeinfer.posterior.model import Linearization, Product, Request
 from pdeinfer.problem.settings.elements import ElementsSettings
+from pdeinfer.problem.statement import Mesh
 
 # By the number of space axes.
 MOST_DOFS = (100, 200_000, 1_500_000, 300_000)
@@ -67,10 +69,19 @@ class Elements:
             {"centre": self.centre, "axes_of_region": self.axes_of_region},
         )
 
+    def at(self, resolution: Resolution) -> "Elements":
+        other = Elements(self.form, self.settings, resolution)
+        other.centre_on(self.centre)
+        return other
+
+    @cached_property
+    def mesh(self) -> Mesh | None:
+        return self.statement.domain.mesh and graded(self.form, self.resolution.layers)
+
     @cached_property
     def nodal_values(self) -> int:
         """At one time; on a mesh, an estimate."""
-        if mesh := self.statement.domain.mesh:
+        if mesh := self.mesh:
             return len(self.form.fields) * len(mesh.points) * self.order ** len(self.axes)
         return len(self.form.fields) * math.prod((len(cuts) - 1) * self.order + 1 for cuts in self.lines)
 
@@ -80,7 +91,8 @@ class Elements:
 
     @cached_property
     def parameters(self) -> Parameters:
-        return Parameters(self.statement, layout.stated_cells(self.form, self.settings), self.resolution.functions)
+        stated = layout.stated_cells(self.form, self.settings)
+        return Parameters(self.statement, self.mesh, stated, self.resolution.functions)
 
     @property
     def size(self) -> int:
@@ -93,8 +105,8 @@ class Elements:
                 f"model: the elements have {self.nodal_values:,} nodal values at {self.timeline.size:,} stages; "
                 f"the limits are {MOST_DOFS[len(self.axes)]:,} at a time and {MOST_VALUES:,} in all"
             )
-        mesh = self.statement.domain.mesh
-        space = Unstructured(self.axes, mesh, self.order) if mesh else Box(self.axes, self.lines, self.order)
+        mesh, stated = self.mesh, self.statement.domain.mesh
+        space = Unstructured(self.axes, mesh, self.order, stated) if mesh else Box(self.axes, self.lines, self.order)
         return Assembly(self.form, space, self.timeline.size)
 
     @cached_property
@@ -264,7 +276,7 @@ class Elements:
         return self.judge(latents)
 
     def describe(self) -> dict[str, Any]:
-        mesh, statement = self.statement.domain.mesh, self.statement
+        mesh, statement = self.mesh, self.statement
         described: dict[str, Any] = {
             "order": self.order,
             "cells": len(mesh.cells) if mesh else math.prod(len(cuts) - 1 for cuts in self.lines),

@@ -14,7 +14,7 @@ from pdeinfer.models.elements.extent import spans
 from pdeinfer.models.elements.matern import Matern
 from pdeinfer.posterior.transforms import Transform
 from pdeinfer.posterior.unknowns import Unknowns
-from pdeinfer.problem.statement import Statement, Unknown
+from pdeinfer.problem.statement import Mesh, Statement, Unknown
 
 type Variables = dict[str, np.ndarray]  # each shaped (entries, 1 or stages, lanes)
 
@@ -55,8 +55,8 @@ class Elementwise:
 class Cells(Elementwise):
     """Constant on each of equal cells, or on each named region of the mesh."""
 
-    def __init__(self, unknown: Unknown, statement: Statement) -> None:
-        given, mesh = unknown.prior.parameters, statement.domain.mesh
+    def __init__(self, unknown: Unknown, statement: Statement, mesh: Mesh | None) -> None:
+        given = unknown.prior.parameters
         self.axes, self.shape = unknown.axes, given.get("shape")
         self.bounds = np.array([spans(statement)[axis] for axis in self.axes])
         if self.shape is None:
@@ -77,7 +77,7 @@ class Cells(Elementwise):
 
 
 class Parameters:
-    def __init__(self, statement: Statement, stated_cells: Mapping[str, int], level: int) -> None:
+    def __init__(self, statement: Statement, mesh: Mesh | None, stated_cells: Mapping[str, int], level: int) -> None:
         unknowns = Unknowns.of(statement)
         periodic = {axis.name for axis in statement.domain.axes if axis.periodic}
 
@@ -86,7 +86,7 @@ class Parameters:
 
         self.names, self._transforms = unknowns.names, unknowns.transforms
         self.functions: dict[str, Cells | Matern] = {
-            each.name: Cells(each, statement)
+            each.name: Cells(each, statement, mesh)
             if each.prior.family == "Cells"
             else Matern(each, spans(statement), periodic, stated_cells, level)
             for each in statement.functions

@@ -7,11 +7,13 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from pdeinfer.errors import InferenceError, InputError
-from pdeinfer.models.elements.accuracy import Error, Fit
+from pdeinfer.models.elements.accuracy import SAFETY, Error, Fit
 from pdeinfer.models.elements.interpolant import MOST_LATENTS, RADIUS
+from pdeinfer.models.elements.layout import Resolution
 from pdeinfer.models.elements.matern import Matern
 from pdeinfer.models.elements.model import FEW_DRAWS, Elements
 from pdeinfer.posterior.checks import Check
+from pdeinfer.posterior.model import Model
 from pdeinfer.posterior.noise import Noise
 from pdeinfer.problem.statement import Statement
 from pdeinfer.progress import Progress
@@ -28,14 +30,11 @@ _AFFORDABLE_DOFS, _AFFORDABLE_VALUES = (100, 40_000, 300_000, 130_000), 3e7
 _CHEAP_VALUES = 4e5  # a solve that can be repeated for many draws
 _TRIVIAL_VALUES = 3e4  # one that is not worth sparing
 _DRAWS = 64
+_NEGLIGIBLE = 0.2  # of its aim: a costly estimate that was so small is not made again
+_CORRECTED_RADIUS = 8.0  # in posterior sd: the least for which a correction is worth having
 _ROUGH = 0.1  # of `Error.field`
 _INTERPOLATION_LIMIT = 0.02  # of the log likelihood's error, whose sd bounds the shift of any mean, in posterior sd
 _WORDS = {"space": "mesh", "time": "time steps", "reach": "cut-off", "functions": "grid of the unknown functions"}
-
-
-def finer(model: Elements, *directions: str) -> Elements:
-    levels = {direction: getattr(model.resolution, direction) + 1 for direction in directions}
-    return Elements(model.form, model.settings, replace(model.resolution, **levels))
 
 
 def _affordable(model: Elements) -> bool:
@@ -50,6 +49,11 @@ def _work(model: Elements) -> int:
 
 def _cheap(model: Elements, times: int = 1) -> bool:
     return _work(model) <= times * _CHEAP_VALUES
+
+
+def _correctable(model: Elements) -> bool:
+    has_grid = any(isinstance(each, Matern) for each in model.parameters.functions.values())
+    return model.rows > 0 and 0 < model.size <= MOST_LATENTS and not has_grid and not _cheap(model)
 
 
 def _directions(model: Elements) -> list[str]:
@@ -99,19 +103,25 @@ class Refinement:
     stop: Callable[[], bool]  # once true, the errors are still estimated but no longer reduced
     errors: dict[str, Error] = field(default_factory=dict)  # the latest estimate in each direction
     rough: Elements | None = None  # the first model whose errors were within `_ROUGH`
+    _ahead: dict[Resolution, Elements] = field(default_factory=dict)  # with what they have assembled and solved
+    _negligible: set[str] = field(default_factory=set)  # directions
 
-    def run(self, model: Elements) -> Elements:
+    def run(self, model: Elements) -> Model:
         model = self._solvable(model)
         self.fit = Fit.of(model, self.statement, self.noise, np.zeros(model.size + self.noise.size))
         while self._refine_solution() or self._refine_functions():
             pass
-        model = self.fit.model
+        model, self._ahead = self.fit.model, {}
         model.judge = self.checks
         if model.rows and _work(model) > _TRIVIAL_VALUES:
             model.coarser = self._coarser(model)
         if model.rows and 0 < model.size <= MOST_LATENTS and _work(model) > _TRIVIAL_VALUES:
             self._interpolate(model)
-        return model
+        return self.fit.posterior.model
+
+    def _finer(self, model: Elements, *directions: str) -> Elements:
+        resolution = model.resolution.finer(*directions)
+        return self._ahead.setdefault(resolution, model.at(resolution))
 
     def _coarser(self, model: Elements) -> Elements | None:
         """A given mesh may be so fine that linear elements, which refinement never tries, are roughly right."""
@@ -125,17 +135,12 @@ class Refinement:
                 )
                 if self.fit.error(linear).field < _ROUGH:
                     return linear
-        if resolution == model.resolution:
-            return None
-        coarser = Elements(model.form, model.settings, resolution)
-        coarser.centre_on(model.centre)
-        return coarser
+        return None if resolution == model.resolution else model.at(resolution)
 
     def _interpolate(self, model: Elements) -> None:
         """Let polynomials stand in for solves near the mode, if the likelihood cannot tell them apart."""
         fit, posterior = self.fit, self.fit.posterior
-        root = fit.gaussian.apply_root(np.eye(model.size, posterior.size))
-        model.centre_on(model.centre, RADIUS * np.linalg.qr(root.T, "r"))
+        model.centre_on(model.centre, RADIUS * fit.axes)
         draws = fit.gaussian.sample(np.random.default_rng(0), FEW_DRAWS + 1)
         errors = posterior.misfit(draws)[:6] - posterior.misfit(draws[:6])
         if not np.std(errors) <= _INTERPOLATION_LIMIT:
@@ -147,41 +152,64 @@ class Refinement:
             directions = [each for each in _directions(model) if each != "reach" and not _is_fixed(model, each)]
             if np.isfinite(model.trajectory(np.zeros(model.size))).all():
                 return model
-            if not directions or not _affordable(finer(model, *directions)):
+            if not directions or not _affordable(self._finer(model, *directions)):
                 break
-            model = finer(model, *directions)
+            model = self._finer(model, *directions)
         require_solvable(model)
         return model
 
     def _refine_solution(self) -> bool:
         """Errors that are small beside the worst wait for the next round, which may find them smaller still."""
-        model = self.fit.model
+        model, self._ahead = self.fit.finest, {}
         self.progress(f"choosing the resolution ({model.nodal_values:,} nodal values)", None)
         excess = {direction: self._excess(direction) for direction in _directions(model)}
         if self.rough is None and all(error.field < _ROUGH for error in self.errors.values()):
             self.rough = model
-        if np.isinf(excess.get("space", 0)) and excess.get("time"):  # Newton's method failed, and needs shorter steps
-            excess["space"], excess["time"] = 0.0, np.inf
+        if np.isinf(excess.get("space", 0)) and excess.get("time") and not model.form.is_linear:
+            excess["space"], excess["time"] = 0.0, np.inf  # Newton's method failed, and needs shorter steps
         least, other = max(1, min(max(excess.values()) / 4, 100)), model
         for direction in sorted(excess, key=excess.__getitem__, reverse=True):
-            if excess[direction] > least and _affordable(finer(other, direction)):
-                other = finer(other, direction)
-        total = self._total()
-        if not _cheap(other) and max(total.shift / LIMIT, total.field / FIELD_LIMIT) < _ENOUGH and model.size:
+            if excess[direction] > least and _affordable(self._finer(other, direction)):
+                other = self._finer(other, direction)
+        if other is model or self.stop() or self._enough(other, self.errors):
             return False
-        if other is model or self.stop() or not (fit := self._refitted(other)):
+        if not (fit := self._corrected(other) or self._refitted(other)):
             return False
-        self.fit = fit
+        self.fit, settled = fit, self._total(self.errors).shift < 1  # else the posterior's width may change too
+        self._negligible = {each for each in excess if settled and 0 < excess[each] < _NEGLIGIBLE}
+        # What is left after a refinement is no more than it has changed, if it gains a factor of two.
+        left = {
+            each: error.over(SAFETY) if getattr(other.resolution, each) > getattr(model.resolution, each) else error
+            for each, error in self.errors.items()
+        }
+        if settled and not _cheap(other) and self._enough(other, left):
+            self.errors = left
+            return False
         return True
+
+    def _enough(self, next_model: Elements, errors: dict[str, Error]) -> bool:
+        total = self._total(errors)
+        small = max(total.shift / LIMIT, total.field / FIELD_LIMIT) < _ENOUGH
+        return small and not _cheap(next_model) and next_model.size > 0
+
+    def _corrected(self, model: Elements) -> Fit | None:
+        total = self._total(self.errors)
+        if not _correctable(model) or not total.field <= FIELD_LIMIT:
+            return None
+        if corrected := self.fit.corrected(model, LIMIT, _CORRECTED_RADIUS + total.shift):
+            return Fit.of(corrected, self.statement, self.noise, self.fit.mode.latent)
+        return None
 
     def _excess(self, direction: str) -> float:
         """The error over its aim, or 0 where nothing can be done about it."""
-        model = self.fit.model
-        other = finer(model, direction)
+        model = self.fit.finest
+        other = self._finer(model, direction)
+        if direction in self._negligible and not _cheap(other):
+            return _NEGLIGIBLE / 2
         if other.too_large or (direction in self.errors and not _affordable(other)):
             self.errors.setdefault(direction, Error(np.inf, "the unknowns", np.inf))
             return 0.0
-        error = self.errors[direction] = self.fit.error(other)
+        error = self.errors[direction] = self.fit.error(other, by_differences=_correctable(other))
         hopeless = np.isinf(error.shift + error.field) and getattr(model.resolution, direction) >= _LEVELS_TO_SOLVE
         if hopeless or _is_fixed(model, direction) or not _affordable(other):
             return 0.0
@@ -208,7 +236,7 @@ class Refinement:
         model = self.fit.model
         if not model.rows or not any(isinstance(each, Matern) for each in model.parameters.functions.values()):
             return False
-        other = finer(model, "functions")
+        other = self._finer(model, "functions")
         try:
             start = self.fit.start_for(other)
         except InputError:  # past the limit on coefficients
@@ -221,20 +249,21 @@ class Refinement:
         self.fit = fit
         return True
 
-    def _total(self) -> Error:
+    @staticmethod
+    def _total(by_direction: dict[str, Error]) -> Error:
         """The directions' errors add in squares."""
-        errors = self.errors.values()
+        errors = by_direction.values()
         shift, field = np.linalg.norm([(each.shift, each.field) for each in errors], axis=0)
         return Error(float(shift), max(errors, key=lambda each: each.shift).name, float(field))
 
     def checks(self, latents: np.ndarray) -> list[Check]:
         """Where solves are cheap, the draws themselves have a say."""
-        model, errors = self.fit.model, self.errors
+        model, errors = self.fit.finest, self.errors
         worst = max(
             errors, key=lambda direction: errors[direction].shift / LIMIT + errors[direction].field / FIELD_LIMIT
         )
-        error = self._total()
-        finest = finer(model, *_directions(model))
+        error = self._total(errors)
+        finest = model.at(model.resolution.finer(*_directions(model)))
         if _cheap(finest) and model.rows and len(latents) >= 16:
             chosen = latents[np.linspace(0, len(latents) - 1, min(len(latents), _DRAWS)).astype(int)]
             error = max(error, replace(self.fit.error_over(chosen, finest), field=error.field), key=lambda e: e.shift)

@@ -1,5 +1,6 @@
 """Continuous piecewise polynomials on a box or on a mesh: where the nodes are, and in which cell a point lies."""
 
+import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -13,6 +14,8 @@ from pdeinfer.models.elements.reference import Element
 from pdeinfer.problem.statement import Axis, Mesh, Side
 
 _OUTSIDE = 0.25  # of a cell: a curved boundary bulges past its straight facets
+_INSIDE = 1e-9
+_POINTS_AT_ONCE = 20_000
 
 
 class Space(ABC):
@@ -90,9 +93,11 @@ class Box(Space):
 
 
 class Unstructured(Space):
-    def __init__(self, axes: Sequence[Axis], mesh: Mesh, order: int) -> None:
+    def __init__(self, axes: Sequence[Axis], mesh: Mesh, order: int, stated: Mesh | None = None) -> None:
+        """`stated` is the mesh of simplices that `mesh` was cut from, if it is another."""
         from scipy.sparse.csgraph import reverse_cuthill_mckee
 
+        self.stated = None if stated is None or stated is mesh else Unstructured(axes, stated, 1)
         corners, cells = corners_of(mesh)
         self.axes, self.mesh = tuple(axis.name for axis in axes), mesh
         self.element, self.affine = Element(corners.dimension, order, corners.simplex), corners.simplex
@@ -109,28 +114,58 @@ class Unstructured(Space):
         return np.divmod(facets.named[side.name], facets.per_cell)
 
     def locate(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        cells, reference, outside = self._nearest(points)
+        if self.stated is None:
+            reference[outside > _OUTSIDE] = np.nan
+            return cells, reference
+        # Which points count as inside must not depend on the layers, and a thin cell must not be extended far.
+        doubtful = np.flatnonzero(outside > _INSIDE)
+        parents, within = self.stated.locate(points[doubtful])
+        reference[doubtful[np.isnan(within[:, 0])]] = np.nan
+        far = np.isfinite(within[:, 0]) & (outside[doubtful] > _OUTSIDE)
+        within = np.maximum(within[far], 0)
+        moved = self.stated.place(parents[far], (within / np.maximum(within.sum(axis=1, keepdims=True), 1))[None])[0]
+        cells[doubtful[far]], reference[doubtful[far]], _ = self._nearest(moved)
+        return cells, reference
+
+    def _nearest(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each point's cell, its place there, and how far outside that is."""
         from scipy.spatial import KDTree
 
         scale = np.ptp(self.mesh.points, axis=0)
-        tree = KDTree(self.vertices.mean(axis=1) / scale)
-        cells, reference = np.zeros(len(points), int), np.zeros(points.shape)
-        outside, tried = np.full(len(points), np.inf), 0
-        for count in (1, 8, 64):
-            waiting = np.flatnonzero(outside > 1e-9)
-            nearest = tree.query(points[waiting] / scale, range(1, min(count, len(self.vertices)) + 1))[1]
-            for candidates in nearest.T[tried:]:
-                inside = self._pull_back(points[waiting], candidates)
-                distance = self.element.beyond_facets(inside).max(axis=1)
-                closer = distance < outside[waiting]
-                chosen = waiting[closer]
-                cells[chosen], reference[chosen], outside[chosen] = candidates[closer], inside[closer], distance[closer]
-            tried = count
-        reference[outside > _OUTSIDE] = np.nan
-        return cells, reference
+        centres = self.vertices.mean(axis=1) / scale
+        cells, reference, outside = np.zeros(len(points), int), np.zeros(points.shape), np.full(len(points), np.inf)
+
+        def try_pairs(chosen: np.ndarray, candidates: np.ndarray) -> None:
+            inside = self._pull_back(points[chosen], candidates)
+            distance = self.element.beyond_facets(inside).max(axis=1)
+            np.minimum.at(outside, chosen, distance)
+            best = distance == outside[chosen]
+            cells[chosen[best]], reference[chosen[best]] = candidates[best], inside[best]
+
+        tree = KDTree(centres)
+        for rank in range(1, min(4, len(centres)) + 1):
+            waiting = np.flatnonzero(outside > _INSIDE)
+            try_pairs(waiting, tree.query(points[waiting] / scale, [rank])[1][:, 0])
+        # A thin cell's centre may be far from a point in it, so each cell looks for the points that are left.
+        radii = (1 + _OUTSIDE) * np.linalg.norm(self.vertices / scale - centres[:, None], axis=2).max(axis=1)
+        waiting = np.flatnonzero(outside > _INSIDE)
+        for first in range(0, len(waiting), _POINTS_AT_ONCE):
+            batch = waiting[first : first + _POINTS_AT_ONCE]
+            near = KDTree(points[batch] / scale).query_ball_point(centres, radii, return_sorted=False)
+            members = np.fromiter(itertools.chain.from_iterable(near), int)
+            try_pairs(batch[members], np.repeat(np.arange(len(near)), list(map(len, near))))
+        return cells, reference, outside
+
+    @cached_property
+    def _inverses(self) -> np.ndarray:
+        return self.mapping(np.arange(len(self.nodes)), self.element.corners.nodes[:1, None])[0][0]
 
     def _pull_back(self, points: np.ndarray, cells: np.ndarray) -> np.ndarray:
+        if self.affine:
+            return np.matvec(self._inverses[cells], points - self.vertices[cells, 0])
         reference = np.full((1, *points.shape), 0.5)
-        for _ in range(1 if self.affine else 6):
+        for _ in range(6):
             nearby = np.clip(reference, 0, 1)  # beyond the cell its map may fold over
             miss = points - self.place(cells, nearby)
             reference = nearby + (self.mapping(cells, nearby)[0] @ miss[..., None])[..., 0]

@@ -1,0 +1,77 @@
+"""A fine discretisation at the cost of a coarse one: their difference hardly varies over a narrow posterior."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import astuple, dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from pdeinfer.models.elements.interpolant import Region
+from pdeinfer.models.elements.model import Elements
+from pdeinfer.posterior.checks import Check
+from pdeinfer.posterior.model import Linearization, Request
+
+
+@dataclass(frozen=True, eq=False)
+class Corrected:
+    """Within the region, the coarse model plus the difference at its centre. Beyond it, the fine model."""
+
+    coarse: Elements
+    fine: Elements
+    region: Region
+
+    kind = "elements"
+    thread_safe = True
+
+    @property
+    def size(self) -> int:
+        return self.coarse.size
+
+    @cached_property
+    def _difference(self) -> np.ndarray:
+        centre = self.region.centre[None]
+        return (self.fine.predict(centre) - self.coarse.predict(centre))[0]
+
+    def predict(self, latents: np.ndarray) -> np.ndarray:
+        inside = self.region.holds(latents)
+        values = np.empty((len(latents), self.coarse.rows))
+        values[inside] = self.coarse.predict(latents[inside]) + self._difference
+        values[~inside] = self.fine.predict(latents[~inside])
+        return values
+
+    def linearize(self, latent: np.ndarray) -> Linearization:
+        if not self.region.holds(latent[None])[0]:
+            return self.fine.linearize(latent)
+        linear = self.coarse.linearize(latent)
+        return replace(linear, value=linear.value + self._difference)
+
+    def evaluate(
+        self, latents: np.ndarray, requests: Sequence[Request], constants: Mapping[str, float] | None = None
+    ) -> list[np.ndarray]:
+        inside, centre = self.region.holds(latents), self.region.centre[None]
+        fine = self.fine.evaluate(np.vstack([centre, latents[~inside]]), requests, constants)
+        at_centre = self.coarse.evaluate(centre, requests, constants)
+        coarse = self.coarse.evaluate(latents[inside], requests, constants)
+        found = [np.empty((len(latents), len(request.points))) for request in requests]
+        for values, solved, twin, near in zip(found, fine, at_centre, coarse, strict=True):
+            values[inside], values[~inside] = near + (solved[0] - twin), solved[1:]
+        return found
+
+    @property
+    def rough(self) -> Elements:
+        return self.coarse.rough
+
+    def starts(self) -> np.ndarray:
+        return self.coarse.starts()
+
+    def checks(self, latents: np.ndarray) -> list[Check]:
+        return self.coarse.checks(latents)
+
+    def describe(self) -> dict[str, Any]:
+        coarse = self.coarse.describe()
+        return coarse | self.fine.describe() | {"nodal values for the change from the mode": coarse["nodal values"]}
+
+    def state(self) -> dict[str, np.ndarray]:
+        fine = np.array(astuple(self.fine.resolution))
+        return self.coarse.state() | {"fine": fine, "fine_region": np.vstack([self.region.centre, self.region.axes])}
