@@ -69,7 +69,7 @@ def infer(
 def fit(problem: Problem, kind: str, run: "Run") -> "Fitted":
     """The draws of `problem` under a model of this kind, and the model's checks: all of `infer` but the result."""
     from pdeinfer import big_data, blas
-    from pdeinfer.posterior.model import Costly
+    from pdeinfer.posterior.model import Costly, Interpolating
 
     # Choosing a resolution may take half of the time, so that a run that is cut short still has draws.
     halfway = (time.monotonic() + run.deadline) / 2
@@ -82,7 +82,9 @@ def fit(problem: Problem, kind: str, run: "Run") -> "Fitted":
             from pdeinfer import costly
 
             return costly.fit(posterior, problem.engine, run, _engine(engine).run)
-        draws = _engine(engine).run(posterior, problem.engine, run)
+        model = posterior.model
+        quick = model.interpolated if isinstance(model, Interpolating) and engine != "map" else model
+        draws = _engine(engine).run(replace(posterior, model=quick), problem.engine, run)
         run.progress("summarising", None)
         checks = _model_checks(posterior, draws)
         return big_data.Fitted(replace(posterior, model=draws.model or posterior.model), draws, checks)

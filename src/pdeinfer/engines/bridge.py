@@ -1,4 +1,4 @@
-"""Lets compiled samplers call a model that JAX cannot trace."""
+"""Lets samplers call a model that JAX cannot trace: hmc directly, and the compiled nuts through a callback."""
 
 import itertools
 from collections.abc import Iterator
@@ -16,13 +16,30 @@ from pdeinfer.posterior.posterior import Posterior, Potential
 
 @dataclass
 class Tally:
-    """Counts the solves of one call of a compiled sampler, and keeps the last for its adjoint."""
+    """Counts the solves of one call of a sampler, and keeps the last for its adjoint."""
 
     posterior: Posterior
     solves: int = 0
     failed: int = 0
     last: Linearization | None = None
     error: BaseException | None = None
+
+    def solve(self, latent: np.ndarray) -> Linearization | None:
+        self.last = None
+        if np.isfinite(latent).all():
+            linear = self.posterior.linearize(latent)
+            self.last = linear if np.isfinite(linear.value).all() else None
+            self.solves, self.failed = self.solves + 1, self.failed + (self.last is None)
+        return self.last
+
+    def __call__(self, latent: np.ndarray) -> tuple[np.float64, np.ndarray]:
+        """The misfit and its gradient."""
+        if not len(self.posterior.noise.observed):
+            return np.float64(0.0), np.zeros(len(latent))
+        if (linear := self.solve(latent)) is None:
+            return np.float64(np.inf), np.full(len(latent), np.nan)
+        misfit, slope = self.posterior.misfit_and_gradient(linear, latent)
+        return np.float64(misfit), slope
 
 
 _tallies: dict[int, Tally] = {}
@@ -53,15 +70,12 @@ def bridged(posterior: Posterior) -> Iterator[tuple[Potential, Tally]]:
 
 
 def _solve(handle: Array, latent: Array) -> np.ndarray:
-    tally, latent = _tallies[int(handle)], np.asarray(latent)
-    tally.last = None
-    if np.isfinite(latent).all() and tally.error is None:
+    tally = _tallies[int(handle)]
+    if tally.error is None:
         try:
-            linear = tally.posterior.linearize(latent)
-            tally.last = linear if np.isfinite(linear.value).all() else None
+            tally.solve(np.asarray(latent))
         except Exception as error:  # raised again outside, where it keeps its type
             tally.error = error
-        tally.solves, tally.failed = tally.solves + 1, tally.failed + (tally.last is None)
     if tally.last is None:
         return np.full(len(tally.posterior.noise.observed), np.nan)
     return np.asarray(tally.last.value, float)

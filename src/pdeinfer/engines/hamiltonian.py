@@ -1,4 +1,4 @@
-"""The sampler behind hmc and nuts: warm-up, and the host's side of the compiled transitions."""
+"""The sampler behind hmc and nuts: warm-up, and the host's side of the transitions."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -8,11 +8,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from pdeinfer.engines.bridge import bridged
+from pdeinfer.engines.bridge import Tally, bridged
 from pdeinfer.engines.chains import Stats
 from pdeinfer.engines.collapsed import Collapsed
 from pdeinfer.engines.mixture import Mixture
-from pdeinfer.engines.transitions import UNIFORMS, Chain, Frame, Tuning, transitions
+from pdeinfer.engines.transitions import UNIFORMS, Chain, Frame, Tuning, compiled_transitions, host_transitions
 from pdeinfer.posterior.gaussian import Gaussian
 from pdeinfer.posterior.posterior import Posterior
 
@@ -70,10 +70,13 @@ class Hamiltonian:
         random = rng.standard_normal((count, width), self.dtype), rng.random((count, UNIFORMS), self.dtype)
         inputs: tuple[Any, ...] = (*self._geometry, chain, *random, gains.astype(self.dtype))
         if self._potential is not None:
-            chain, (latents, stats) = jax.device_get(transitions(self.max_depth, self._potential, *inputs))
+            chain, (latents, stats) = jax.device_get(compiled_transitions(self.max_depth, self._potential, *inputs))
         else:
-            with bridged(self.posterior) as (potential, tally):
-                chain, (latents, stats) = jax.device_get(transitions(self.max_depth, potential, *inputs))
+            if self.max_depth is None:
+                chain, (latents, stats) = host_transitions(tally := Tally(self.posterior), *inputs)
+            else:
+                with bridged(self.posterior) as (potential, tally):
+                    chain, (latents, stats) = jax.device_get(compiled_transitions(self.max_depth, potential, *inputs))
             stats |= {"solves": np.full(count, tally.solves / count), "failed": np.full(count, tally.failed / count)}
         return chain if self.modes is None else self._jumped(chain, self.modes, rng), latents, stats
 
@@ -113,9 +116,8 @@ class Hamiltonian:
     @cached_property
     def _geometry(self) -> tuple[Frame, Tuning]:
         metric = self.metric
-        return jax.device_put(
-            self._cast((Frame(metric.mean, metric.vectors, (1 + metric.values) ** -0.5 - 1), self.tuning))
-        )
+        geometry = self._cast((Frame(metric.mean, metric.vectors, (1 + metric.values) ** -0.5 - 1), self.tuning))
+        return geometry if self._potential is None else jax.device_put(geometry)
 
     def _cast[Tree](self, tree: Tree) -> Tree:
         return in_precision(tree, self.dtype)

@@ -1,16 +1,23 @@
-"""The compiled moves of hmc and nuts. Their random numbers come from NumPy, which is faster at it on a CPU."""
+"""The moves of hmc and nuts. Their random numbers come from NumPy, which is faster at it on a CPU.
 
+The same hmc runs compiled on JAX's arrays, and step by step on NumPy's for a model that JAX cannot trace.
+"""
+
+from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from pdeinfer.engines.bridge import Tally
 from pdeinfer.engines.collapsed import Collapsed
 from pdeinfer.posterior.model import Array
 from pdeinfer.posterior.posterior import Potential
 
-type Target = Potential | Collapsed
+type Target = Potential | Collapsed | Tally
+type Moved = tuple[Chain, tuple[Array, dict[str, Array]]]  # with the latents and stats on the way
 
 UNIFORMS = 3  # a transition
 _BREAKDOWN, _DIVERGENCE = 2.0, 1000.0  # in energy
@@ -59,35 +66,53 @@ class _Search(NamedTuple):
 
 
 @partial(jax.jit, static_argnums=0)
-def transitions(
-    max_depth: int | None,
-    potential: Target,
-    frame: Frame,
-    tuning: Tuning,
-    chain: Chain,
-    normals: Array,
-    uniforms: Array,
-    gains: Array,
-) -> tuple[Chain, tuple[Array, dict[str, Array]]]:
-    """One transition for each row of the random numbers: of nuts with a `max_depth`, else of hmc.
+def compiled_transitions(
+    max_depth: int | None, potential: Potential | Collapsed, frame: Frame, tuning: Tuning, chain: Chain, *rows: Array
+) -> Moved:
+    """One transition for each row of the normals, uniforms and gains: of nuts with a `max_depth`, else of hmc.
 
-    `gains` are the rates of adaptation, which are 0 after warm-up.
+    The gains are the rates of adaptation, which are 0 after warm-up.
     """
+    return jax.lax.scan(partial(_transition, max_depth, potential, frame, tuning), chain, rows)
 
-    def transition(chain: Chain, inputs: tuple[Array, ...]) -> tuple[Chain, tuple[Array, dict[str, Array]]]:
-        normal, uniform, gain = inputs
-        if max_depth is None:
-            chain, stats = _hmc(potential, frame, tuning, chain, normal, uniform)
-        else:
-            chain, stats = _nuts(potential, frame, tuning, chain, uniform, max_depth)
+
+def host_transitions(tally: Tally, frame: Frame, tuning: Tuning, chain: Chain, *rows: np.ndarray) -> Moved:
+    """Of hmc. A callback from compiled code would cost as much as a small solve."""
+    made = []
+    with np.errstate(all="ignore"):
+        for row in zip(*rows, strict=True):
+            chain, draw = _transition(None, tally, frame, tuning, chain, row)
+            made.append(draw)
+    return chain, jax.tree.map(lambda *each: np.array(each), *made)
+
+
+def _transition(
+    max_depth: int | None, potential: Target, frame: Frame, tuning: Tuning, chain: Chain, row: tuple[Array, ...]
+) -> Moved:
+    (normal, uniform, gain), xp = row, _namespace(potential)
+    if max_depth is None:
+        chain, stats = _hmc(potential, frame, tuning, chain, normal, uniform)
         # No step gets past the edge of where a model can be solved, so such rejections must not shrink it to nothing.
-        gain = jnp.where(stats["diverging"], 0.1 * gain, gain) if max_depth is None else gain
-        tuned = jnp.minimum(chain.log_step + gain * (stats["acceptance_rate"] - tuning.acceptance), 0.6)
-        chain = chain._replace(log_step=jnp.where(tuning.adapts, tuned, chain.log_step))
-        position = frame.mean + frame.root(chain.white)
-        return chain, (potential.latent(position) if isinstance(potential, Collapsed) else position, stats)
+        gain = xp.where(stats["diverging"], 0.1 * gain, gain)
+    else:
+        assert not isinstance(potential, Tally)
+        chain, stats = _nuts(potential, frame, tuning, chain, uniform, max_depth)
+    tuned = xp.minimum(chain.log_step + gain * (stats["acceptance_rate"] - tuning.acceptance), 0.6)
+    chain = chain._replace(log_step=xp.where(tuning.adapts, tuned, chain.log_step))
+    position = frame.mean + frame.root(chain.white)
+    return chain, (potential.latent(position) if isinstance(potential, Collapsed) else position, stats)
 
-    return jax.lax.scan(transition, chain, (normals, uniforms, gains))
+
+def _namespace(potential: Target) -> Any:
+    return np if isinstance(potential, Tally) else jnp
+
+
+def _while[State](xp: Any, goes_on: Callable[[State], Array], step: Callable[[State], State], state: State) -> State:
+    if xp is jnp:
+        return jax.lax.while_loop(goes_on, step, state)
+    while goes_on(state):
+        state = step(state)
+    return state
 
 
 def _hmc(
@@ -98,15 +123,16 @@ def _hmc(
     A trajectory that breaks down is tried again with a shorter step, as stiffness varies over a posterior. That move
     is its own inverse, and so valid, if the long step also breaks down on the way back from where it ends.
     """
-    longest = jnp.exp(chain.log_step)
+    xp = _namespace(potential)
+    longest = xp.exp(chain.log_step)
     duration = tuning.duration * (1 + tuning.jitter * (uniform[1] - 0.5))
-    steps = jnp.clip(jnp.ceil(duration / longest), tuning.fewest_steps, tuning.most_steps).astype(jnp.int32)
+    steps = xp.clip(xp.ceil(duration / longest), tuning.fewest_steps, tuning.most_steps).astype(xp.int32)
     fitted = (steps < tuning.most_steps) & tuning.adapts
-    step = jnp.where(fitted, duration / steps, longest * (1 - tuning.jitter * uniform[0]))
-    kept = jnp.exp(-steps * step / tuning.memory)
-    drift = jnp.where(tuning.memory.max() > 0, _DRIFT, 2 * uniform[2])
-    momentum, threshold = kept * chain.momentum + jnp.sqrt(1 - kept**2) * normal, (chain.threshold + 1 + drift) % 2 - 1
-    chain, allowed = chain._replace(momentum=momentum, threshold=threshold), -jnp.log(jnp.abs(threshold))
+    step = xp.where(fitted, duration / steps, longest * (1 - tuning.jitter * uniform[0]))
+    kept = xp.exp(-steps * step / tuning.memory)
+    drift = xp.where(tuning.memory.max() > 0, _DRIFT, 2 * uniform[2])
+    momentum, threshold = kept * chain.momentum + xp.sqrt(1 - kept**2) * normal, (chain.threshold + 1 + drift) % 2 - 1
+    chain, allowed = chain._replace(momentum=momentum, threshold=threshold), -xp.log(xp.abs(threshold))
 
     def broke(change: Array, room: Array) -> Array:
         return (change > room) & (change > _BREAKDOWN) & tuning.adapts
@@ -114,40 +140,40 @@ def _hmc(
     def attempt(search: _Search) -> _Search:
         """Stage 0 is the long step, stage 1 the short one, and stage 2 the long step back from its end."""
         stage = search.stage
-        origin = _where(stage == 2, _reversed(search.end), search.start)
-        angles = jnp.minimum(jnp.where(stage == 1, _SHORTER, 1) * step * tuning.pace, tuning.share * duration / steps)
+        origin = _where(xp, stage == 2, _reversed(search.end), search.start)
+        angles = xp.minimum(xp.where(stage == 1, _SHORTER, 1) * step * tuning.pace, tuning.share * duration / steps)
         origin, end = _trajectory(potential, frame, origin, angles, steps)
-        change = _energy_change(frame, origin, end)
-        further = jnp.where(stage == 0, broke(change, allowed), (stage == 1) & (change < allowed))
-        start, end = _where(stage == 0, origin, search.start), _where(stage == 2, search.end, end)
-        return _Search(stage + 1, further, start, end, search.changes.at[stage].set(change))
+        change = _energy_change(xp, frame, origin, end)
+        further = xp.where(stage == 0, broke(change, allowed), (stage == 1) & (change < allowed))
+        start, end = _where(xp, stage == 0, origin, search.start), _where(xp, stage == 2, search.end, end)
+        return _Search(stage + 1, further, start, end, xp.where(xp.arange(3) == stage, change, search.changes))
 
-    first = _Search(jnp.int32(0), jnp.bool_(True), chain, chain, jnp.zeros(3, step.dtype))
-    stages, _, start, end, changes = jax.lax.while_loop(lambda search: search.further, attempt, first)
-    change = jnp.where(stages == 1, changes[0], changes[1])
+    first = _Search(xp.int32(0), xp.bool_(True), chain, chain, xp.zeros(3, step.dtype))
+    stages, _, start, end, changes = _while(xp, lambda search: search.further, attempt, first)
+    change = xp.where(stages == 1, changes[0], changes[1])
     accepted = (change < allowed) & ((stages == 1) | broke(changes[2], allowed - change))
     stats = {
-        "acceptance_rate": jnp.minimum(jnp.exp(-changes[0]), 1),
+        "acceptance_rate": xp.minimum(xp.exp(-changes[0]), 1),
         "diverging": change > _DIVERGENCE,
         "n_steps": stages * steps,
         "step_size": step,
     }
-    return _where(accepted, end._replace(threshold=threshold * jnp.exp(change)), _reversed(start)), stats
+    return _where(xp, accepted, end._replace(threshold=threshold * xp.exp(change)), _reversed(start)), stats
 
 
-def _energy_change(frame: Frame, start: Chain, end: Chain) -> Array:
+def _energy_change(xp: Any, frame: Frame, start: Chain, end: Chain) -> Array:
     """Squares are differenced term by term, as their sums are too large for single precision."""
-    before, after = (jnp.stack([frame.mean + frame.root(state.white), state.momentum]) for state in (start, end))
-    change = end.misfit - start.misfit + jnp.sum((after - before) * (after + before)) / 2
-    return jnp.where(jnp.isfinite(change), change, jnp.inf)
+    before, after = (xp.stack([frame.mean + frame.root(state.white), state.momentum]) for state in (start, end))
+    change = end.misfit - start.misfit + xp.sum((after - before) * (after + before)) / 2
+    return xp.where(xp.isfinite(change), change, xp.inf)
 
 
 def _reversed(chain: Chain) -> Chain:
     return chain._replace(momentum=-chain.momentum)
 
 
-def _where(condition: Array, one: Chain, other: Chain) -> Chain:
-    return jax.tree.map(partial(jnp.where, condition), one, other)
+def _where(xp: Any, condition: Array, one: Chain, other: Chain) -> Chain:
+    return Chain(*map(partial(xp.where, condition), one, other))
 
 
 def _trajectory(potential: Target, frame: Frame, chain: Chain, step: Array, steps: Array) -> tuple[Chain, Chain]:
@@ -155,27 +181,29 @@ def _trajectory(potential: Target, frame: Frame, chain: Chain, step: Array, step
 
     Round 0 moves nothing and renews a stale gradient, so that the model is compiled once.
     """
-    angle = jnp.minimum(step, 2.0)
-    kick, drift = jnp.tan(angle / 2), jnp.sin(angle)
+    xp = _namespace(potential)
+    angle = xp.minimum(step, 2.0)
+    misfit_and_slope = potential if isinstance(potential, Tally) else jax.value_and_grad(potential.misfit)
+    kick, drift = xp.tan(angle / 2), xp.sin(angle)
 
     def leap(carry: tuple[Array, Chain, Chain]) -> tuple[Array, Chain, Chain]:
         index, start, state = carry
-        momentum = jnp.where(index > 0, state.momentum - kick * state.gradient, state.momentum)
-        white = jnp.where(index > 0, state.white + drift * momentum, state.white)
+        momentum = xp.where(index > 0, state.momentum - kick * state.gradient, state.momentum)
+        white = xp.where(index > 0, state.white + drift * momentum, state.white)
         latent = frame.mean + frame.root(white)
-        misfit, slope = jax.value_and_grad(potential.misfit)(latent)
+        misfit, slope = misfit_and_slope(latent)
         gradient = frame.root(slope + latent)
-        momentum = jnp.where(index > 0, momentum - kick * gradient, momentum)
-        start = start._replace(misfit=jnp.where(index > 0, start.misfit, misfit))
-        start = start._replace(gradient=jnp.where(index > 0, start.gradient, gradient))
+        momentum = xp.where(index > 0, momentum - kick * gradient, momentum)
+        start = start._replace(misfit=xp.where(index > 0, start.misfit, misfit))
+        start = start._replace(gradient=xp.where(index > 0, start.gradient, gradient))
         return index + 1, start, state._replace(white=white, momentum=momentum, misfit=misfit, gradient=gradient)
 
-    first = jnp.where(jnp.isnan(chain.misfit), 0, 1)
-    return jax.lax.while_loop(lambda carry: carry[0] <= steps, leap, (first, chain, chain))[1:]
+    first = xp.where(xp.isnan(chain.misfit), 0, 1)
+    return _while(xp, lambda carry: carry[0] <= steps, leap, (first, chain, chain))[1:]
 
 
 def _nuts(
-    potential: Target, frame: Frame, tuning: Tuning, chain: Chain, uniform: Array, max_depth: int
+    potential: Potential | Collapsed, frame: Frame, tuning: Tuning, chain: Chain, uniform: Array, max_depth: int
 ) -> tuple[Chain, dict[str, Array]]:
     from blackjax.mcmc import hmc, nuts
 

@@ -138,6 +138,13 @@ def roughly(model: Model) -> Model:
 
 
 @runtime_checkable
+class Interpolating(Protocol):
+    @property
+    def interpolated(self) -> Model:
+        """For an engine's many calls: with a checked polynomial in place of solves near the mode, if it has one."""
+
+
+@runtime_checkable
 class Costly(Protocol):
     """Solves take so long that sampling needs an emulator. Under MPI, every call is collective."""
 

@@ -104,9 +104,12 @@ class Posterior:
     def potential_and_gradient_from(self, linear: Linearization, latent: np.ndarray) -> tuple[float, np.ndarray]:
         if not np.isfinite(linear.value).all():
             return np.inf, np.zeros(self.size)
-        misfit, by_prediction, by_noise = self.misfit_and_slopes(linear.value, self.split(latent)[1])
-        slope = np.concatenate([linear.vjp(by_prediction[None])[0], by_noise])
+        misfit, slope = self.misfit_and_gradient(linear, latent)
         return misfit + latent @ latent / 2, slope + latent
+
+    def misfit_and_gradient(self, linear: Linearization, latent: np.ndarray) -> tuple[float, np.ndarray]:
+        misfit, by_prediction, by_noise = self.misfit_and_slopes(linear.value, self.split(latent)[1])
+        return misfit, np.concatenate([linear.vjp(by_prediction[None])[0], by_noise])
 
     def misfit_and_slopes(
         self, predicted: np.ndarray, noise_latent: np.ndarray

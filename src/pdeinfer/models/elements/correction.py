@@ -59,6 +59,10 @@ class Corrected:
         return found
 
     @property
+    def interpolated(self) -> "Corrected":
+        return replace(self, coarse=self.coarse.interpolated)
+
+    @property
     def rough(self) -> Elements:
         return self.coarse.rough
 

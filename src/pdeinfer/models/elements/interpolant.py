@@ -34,7 +34,11 @@ class Region:
     warp: Callable[[np.ndarray], np.ndarray] = np.asarray
 
     def holds(self, latents: np.ndarray) -> np.ndarray:
-        return np.linalg.norm((latents - self.centre) @ np.linalg.inv(self.axes), axis=1) <= 1
+        return np.linalg.norm((latents - self.centre) @ self.inverse, axis=1) <= 1
+
+    @cached_property
+    def inverse(self) -> np.ndarray:
+        return np.linalg.inv(self.axes)
 
     def basis(self, latents: np.ndarray, count: int) -> np.ndarray:
         middle, scaling = self._frame

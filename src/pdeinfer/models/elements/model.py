@@ -36,8 +36,9 @@ from pdeinfer.problem.statement import Mesh
 MOST_DOFS = (100, 200_000, 1_500_000, 300_000)
 MOST_VALUES = 100_000_000  # nodal values over all stages
 _TIGHT, _LOOSE = 1e-10, 1e-6  # Newton's tolerance for a few draws, as in an optimiser, and for a sample
-FEW_DRAWS = 16  # up to so many are solved tightly, and never interpolated
+FEW_DRAWS = 16  # up to so many are solved tightly
 _CHEAP_JACOBIAN, _FEW_COLUMNS = 2e7, 128  # solves in blocks cost a fraction of those of conjugate gradients
+_NUDGE = 1e-4  # of the region's radius, for a polynomial's slopes
 _SEARCHED_VALUES = 1_000_000
 _KEPT_READINGS, _KEPT_TRAJECTORIES, _KEPT_VALUES = 16, 256, 3e7
 
@@ -57,6 +58,7 @@ class Elements:
         self.axes_of_region: np.ndarray | None = None  # around the centre, in which a sample is interpolated
         self.coarser: Elements | None = None  # the same latents at the lowest resolution that is roughly right
         self.judge: Callable[[np.ndarray], list[Check]] = lambda latents: []
+        self.few_draws = FEW_DRAWS  # of a call that is solved even within the region
         self._readings: dict[tuple, Reading] = {}
         self._interpolants: dict[tuple, Interpolant | None] = {}
         self._trajectories: dict[tuple, np.ndarray] = {}  # of tight solves, which refinement and interpolation repeat
@@ -66,7 +68,7 @@ class Elements:
         return (
             Elements,
             (self.form, self.settings, self.resolution),
-            {"centre": self.centre, "axes_of_region": self.axes_of_region},
+            {"centre": self.centre, "axes_of_region": self.axes_of_region, "few_draws": self.few_draws},
         )
 
     def at(self, resolution: Resolution) -> "Elements":
@@ -163,16 +165,14 @@ class Elements:
 
     def _read(self, system: System, readings: Sequence[Reading], latents: np.ndarray) -> np.ndarray:
         exactly, key = partial(self._solved, system, readings, _TIGHT), tuple(readings)
-        if len(latents) <= FEW_DRAWS:
-            return exactly(latents)
-        loosely = partial(self._solved, system, readings, _LOOSE)
-        if self._region is None or not _need_solution(readings):
-            return loosely(latents)
+        solved = exactly if len(latents) <= FEW_DRAWS else partial(self._solved, system, readings, _LOOSE)
+        if len(latents) <= self.few_draws or self._region is None or not _need_solution(readings):
+            return solved(latents)
         kept = self._interpolants
         if key not in kept:
             kept = self._interpolants = kept if len(kept) < _KEPT_READINGS else {}
             kept[key] = Interpolant.of(exactly, self._region, [reading.count for reading in readings])
-        return interpolant(latents, loosely) if (interpolant := kept[key]) else loosely(latents)
+        return interpolant(latents, solved) if (interpolant := kept[key]) else solved(latents)
 
     def _solved(self, system: System, readings: Sequence[Reading], tolerance: float, latents: np.ndarray) -> np.ndarray:
         count, needs_solution = sum(reading.count for reading in readings), _need_solution(readings)
@@ -203,7 +203,25 @@ class Elements:
     def predict(self, latents: np.ndarray) -> np.ndarray:
         return self._read(self.fitted, self.tables, latents)
 
+    @property
+    def interpolated(self) -> "Elements":
+        if self._region is None or not self._interpolants.get(tuple(self.tables)):
+            return self
+        twin = object.__new__(Elements)  # it shares all that has been assembled and solved
+        twin.__dict__ = self.__dict__ | {"few_draws": 0}
+        return twin
+
     def linearize(self, latent: np.ndarray) -> Linearization:
+        if not self.few_draws and self._region is not None:
+            points = latent + _NUDGE * np.kron([[0], [1], [-1]], self._region.axes)[self.size - 1 :]
+            if self._region.holds(points).all():
+                (value,), above, below = np.split(self.predict(points), [1, 1 + self.size])
+                slopes = self._region.inverse @ (above - below) / (2 * _NUDGE)
+                linear = Linearization.dense(value, lambda: slopes.T)
+                return replace(linear, hessian=lambda *given: self._linearized(latent).hessian(*given))  # type: ignore[misc]
+        return self._linearized(latent)
+
+    def _linearized(self, latent: np.ndarray) -> Linearization:
         column, system = np.array(latent, float)[:, None], self.fitted
         with np.errstate(all="ignore"):
             equations = self._equations(system, column)
