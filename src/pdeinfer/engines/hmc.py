@@ -18,6 +18,8 @@ from pdeinfer.posterior.model import Layered, Traceable
 from pdeinfer.posterior.posterior import Posterior
 from pdeinfer.problem.settings import EngineSettings
 
+_INFORMED = 0.1  # an eigenvalue; weaker directions cost a step more than whitening them gains
+
 
 def run(posterior: Posterior, settings: EngineSettings, run: Run) -> Draws:
     return sample("hmc", posterior, settings, run)
@@ -44,7 +46,10 @@ def _whitened(
     if found is None:
         mode = modes.first_mode(posterior, settings, run)
         found = modes.all_gaussians(posterior, settings, run, mode, modes.gaussian_at(posterior, settings, run, mode))
-    sampler = _about(name, posterior, settings, found.gaussians[0])
+    heaviest = found.gaussians[0]
+    informed = np.abs(heaviest.values) > _INFORMED
+    metric = replace(heaviest, vectors=heaviest.vectors[informed], values=heaviest.values[informed])
+    sampler = _about(name, posterior, settings, metric)
     if len(found.parts) > 1:
         sampler = replace(sampler, modes=found.defensive())
     points = starts.around_modes(posterior, found, chains, run)

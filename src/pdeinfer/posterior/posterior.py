@@ -117,8 +117,9 @@ class Posterior:
         """The negative log likelihood (infinite in place of NaN), and its gradients in both arguments."""
         if (weights := self.noise.weights) is not None:  # every sd is known: a call into JAX would cost more
             with np.errstate(all="ignore"):
-                known = np.nan_to_num(self.noise.misfit(predicted, noise_latent), nan=np.inf, posinf=np.inf)
-                return float(known), (predicted - self.noise.observed) * weights**2, np.zeros(len(noise_latent))
+                white = (predicted - self.noise.observed) * weights
+                known = float(white @ white / 2 + self.noise.constant)
+                return np.inf if np.isnan(known) else known, white * weights, np.zeros(len(noise_latent))
         misfit, slopes = jax.device_get(_misfit_and_slopes(self.noise, np.asarray(predicted, float), noise_latent))
         return np.inf if np.isnan(misfit) else float(misfit), slopes[0], slopes[1]
 

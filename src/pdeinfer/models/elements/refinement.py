@@ -265,8 +265,10 @@ class Refinement:
         error = self._total(errors)
         finest = model.at(model.resolution.finer(*_directions(model)))
         if _cheap(finest) and model.rows and len(latents) >= 16:
-            chosen = latents[np.linspace(0, len(latents) - 1, min(len(latents), _DRAWS)).astype(int)]
-            error = max(error, replace(self.fit.error_over(chosen, finest), field=error.field), key=lambda e: e.shift)
+            over_draws = self.fit.error_over(latents[:: -(-len(latents) // _DRAWS)], finest)
+            if over_draws.shift > LIMIT / 2:  # which chance alone may give on so few
+                over_draws = self.fit.error_over(latents, finest)
+            error = max(error, replace(over_draws, field=error.field), key=lambda each: each.shift)
         moved = f"moves {error.name} by {error.shift:.2g} posterior sd (limit {LIMIT}) and " if error.name else ""
         detail = (
             f"the estimated error {moved}is {100 * error.field:.2g}% of the fields' variation (limit {FIELD_LIMIT:.0%})"
