@@ -16,6 +16,7 @@ from pdeinfer.posterior.posterior import Posterior
 from pdeinfer.problem.statement import Statement
 
 BASIS_MODELS = ("kernel", "network")  # hold a row of numbers for every datum
+_COMPRESSING = (*BASIS_MODELS, "elements")  # read their fields at any point, at little cost
 _MOST_CORRELATED = 200_000  # rows of a table in a basis model
 _FINENESS = (1, 4)
 _CHECKED_DRAWS = 12
@@ -35,12 +36,7 @@ type Sample = Callable[[Posterior, str], Fitted]  # by an engine of this kind
 def fit(statement: Statement, model: str, engine: str, run: Run, build: Build, sample: Sample) -> Fitted:
     long = [table for table in statement.tables if compression.is_long(table)]
     divisible = model in BASIS_MODELS
-    if (
-        long
-        and model not in ("external", "mantle")
-        and engine != "sgmcmc"
-        and all(map(compression.is_compressible, long))
-    ):
+    if long and model in _COMPRESSING and engine != "sgmcmc" and all(map(compression.is_compressible, long)):
         fitted = _by_compression(statement, engine, run, build, sample)
         if fitted.checks[-1].passed or engine != "auto" or fitted.draws.interrupted or run.out_of_time:
             return fitted

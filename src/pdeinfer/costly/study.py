@@ -1,7 +1,8 @@
 """The course of a run: coarse meshes, the mode, the checks of mesh and Gaussian, the emulator, and its draws."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from pdeinfer import ranks
@@ -9,10 +10,12 @@ from pdeinfer.big_data import Fitted
 from pdeinfer.costly import checks
 from pdeinfer.costly.training import Training
 from pdeinfer.engines import modes
+from pdeinfer.engines.checkpoint import Checkpoint
 from pdeinfer.engines.run import Draws, Run
 from pdeinfer.errors import InputError
 from pdeinfer.posterior.gaussian import Gaussian
-from pdeinfer.posterior.mode import Mode, find_mode
+from pdeinfer.posterior.journal import Journal
+from pdeinfer.posterior.mode import Mode
 from pdeinfer.posterior.model import Costly
 from pdeinfer.posterior.posterior import Posterior
 from pdeinfer.problem.settings import EngineSettings
@@ -27,20 +30,23 @@ _LEAST_SAMPLING = 60.0  # seconds, which are granted even when the time is up, s
 class _SharedRun(Run):
     """All ranks go by the first one's clock."""
 
-    agreed: Callable[[bool], bool] = bool
-
     @property
     def out_of_time(self) -> bool:
-        return self.agreed(super().out_of_time)
+        return ranks.agreed(super().out_of_time)
 
 
 def fit(posterior: Posterior, settings: EngineSettings, run: Run, engine: Engine) -> Fitted:
-    model, started = posterior.model, time.monotonic()
+    model = posterior.model
     assert isinstance(model, Costly)
     if not model.size:
         raise InputError("unknowns: every parameter is a constant, so there is nothing to infer; use pdeinfer simulate")
-    _resume(model, run)
-    run = _SharedRun(run.seed, run.ess, run.deadline, run.progress, agreed=model.agreed)
+    with _checkpointed(model.journal, run.checkpoint):
+        return _study(posterior, settings, _SharedRun(run.seed, run.ess, run.deadline, run.progress), engine)
+
+
+def _study(posterior: Posterior, settings: EngineSettings, run: _SharedRun, engine: Engine) -> Fitted:
+    model, started = posterior.model, time.monotonic()
+    assert isinstance(model, Costly)
     mode, gaussian = mode_and_gaussian(posterior, settings, run)
     centre, seconds = posterior.split(mode.latent)[0], {"mode and Gaussian": time.monotonic() - started}
     model.learn(centre)
@@ -62,23 +68,16 @@ def fit(posterior: Posterior, settings: EngineSettings, run: Run, engine: Engine
 
 
 def mode_and_gaussian(posterior: Posterior, settings: EngineSettings, run: Run) -> tuple[Mode, Gaussian]:
-    mode = _continued(posterior, settings, run, 0)
+    mode = _continued(posterior, settings, run, rough=False)
     return mode, modes.gaussian_at(posterior, settings, run, mode)
 
 
-def _continued(posterior: Posterior, settings: EngineSettings, run: Run, level: int) -> Mode:
+def _continued(posterior: Posterior, settings: EngineSettings, run: Run, *, rough: bool) -> Mode:
     """Each mesh starts from the mode on the next coarser one."""
     assert isinstance(posterior.model, Costly)
     if (coarser := posterior.model.coarser()) is not None:
-        posterior.model.start = _continued(replace(posterior, model=coarser), settings, run, level + 1).latent
-    run.progress("finding the mode" + " on a coarser mesh" * bool(level), None)
-    return find_mode(
-        posterior,
-        method=settings.optimiser,
-        tolerance=0.1 if level else 0.0,
-        iterations=settings.iterations or 300,
-        stop=lambda: run.out_of_time,
-    )
+        posterior.model.start = _continued(replace(posterior, model=coarser), settings, run, rough=True).latent
+    return modes.first_mode(posterior, settings, run, rough=rough)
 
 
 def _sampled(emulated: Posterior, settings: EngineSettings, run: _SharedRun, engine: Engine) -> Draws:
@@ -86,12 +85,16 @@ def _sampled(emulated: Posterior, settings: EngineSettings, run: _SharedRun, eng
     return engine(emulated, settings, Run(run.seed, run.ess, deadline, run.progress))
 
 
-def _resume(model: Costly, run: Run) -> None:
+@contextmanager
+def _checkpointed(journal: Journal, checkpoint: Checkpoint | None) -> Iterator[None]:
     """The run is the same each time, so with its solves at hand it is soon back where it stopped."""
-    if (checkpoint := run.checkpoint) is None:
+    if checkpoint is not None:
+        journal.entries.update(ranks.agreed(checkpoint.load(_KEY) if ranks.is_first() else None) or {})
+    if checkpoint is None or not ranks.is_first():
+        yield
         return
-    journal = model.journal
-    kept = model.agreed(checkpoint.load(_KEY) if ranks.is_first() else None)
-    journal.entries.update(kept or {})
-    if ranks.is_first():
-        journal.written = lambda: checkpoint.save(_KEY, journal.entries)
+    journal.written = lambda: checkpoint.save(_KEY, journal.entries) if checkpoint.due else None
+    try:
+        yield
+    finally:
+        checkpoint.save(_KEY, journal.entries)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from pdeinfer import ranks
 from pdeinfer.costly import checks
 from pdeinfer.engines.run import Draws, Run
 from pdeinfer.posterior.checks import Check
@@ -44,10 +45,10 @@ class Training:
 
     def until_true(self, sample: Callable[[Posterior], Draws]) -> tuple[Posterior, Draws, list[Check]]:
         if self._teach_roughly() > _GOOD and self._may_go_on():
-            self._teach(self._disputed(self.model.agreed(sample(self.emulated)), 2 * _ROUND))
+            self._teach(self._disputed(ranks.agreed(sample(self.emulated)), 2 * _ROUND))
         while True:
             emulated = self.emulated
-            draws = self.model.agreed(sample(emulated))
+            draws = ranks.agreed(sample(emulated))
             latents, found = checks.emulator(self.posterior, emulated, draws, self.run)
             log.info("%d lessons: %s", len(self.model.lessons), found[0].detail)
             if found[0].passed or draws.interrupted or not self._may_go_on():
@@ -58,7 +59,7 @@ class Training:
         """Gives the spread of the weights in the last round."""
         error = np.inf
         while error > _ROUGH and self._may_go_on():
-            errors = self._teach(self.model.agreed(self._randomised_modes()))
+            errors = self._teach(ranks.agreed(self._randomised_modes()))
             self.first_errors = errors if self._rounds == 1 else self.first_errors
             error = checks.spread(errors)
         return error
@@ -84,7 +85,7 @@ class Training:
     def _may_go_on(self) -> bool:
         """With time left for the last check."""
         needed = (checks.FRESH_SOLVES + 2) * np.median(self._seconds or [0.0])
-        self.cut = self.model.agreed(bool(time.monotonic() + needed > self.run.deadline))
+        self.cut = ranks.agreed(bool(time.monotonic() + needed > self.run.deadline))
         return not self.cut and len(self.model.lessons) * (1 + self.model.size) < _MOST_NUMBERS
 
     def _teach(self, latents: np.ndarray) -> np.ndarray:

@@ -95,13 +95,9 @@ def conditional(posterior: Posterior, first: Mixture, run: Run) -> Conditional |
     near = Gaussian.from_covariance(gaussian.mean[size:], root @ root.T)
     # A part of the noise that the data can do without keeps its prior. One part for each says so from the start.
     freed = [_freed(near, np.arange(marginal.size) == index) for index in range(marginal.size)]
-    parts = [near, *freed, _standard(marginal.size)]
+    parts = [near, *freed, Gaussian.standard(marginal.size)]
     noise, covers = adapted(marginal, Mixture(parts, np.full(len(parts), 1 / len(parts))), replace(run, executor=None))
-    return Conditional(marginal, noise, HeavyTailed(_standard(size))) if covers else None
-
-
-def _standard(size: int) -> Gaussian:
-    return Gaussian.from_covariance(np.zeros(size), np.eye(size))
+    return Conditional(marginal, noise, HeavyTailed(Gaussian.standard(size))) if covers else None
 
 
 def _freed(gaussian: Gaussian, free: np.ndarray) -> Gaussian:

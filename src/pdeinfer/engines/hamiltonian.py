@@ -123,10 +123,6 @@ class Hamiltonian:
         return in_precision(tree, self.dtype)
 
 
-def standard_normal(size: int) -> Gaussian:
-    return Gaussian(np.zeros(size), np.zeros((0, size)), np.zeros(0))
-
-
 def in_precision[Tree](tree: Tree, dtype: type) -> Tree:
     def cast(leaf: Any) -> np.ndarray:
         array = np.asarray(leaf)

@@ -7,7 +7,7 @@ import numpy as np
 
 from pdeinfer.engines import geometry, layered, modes, starts
 from pdeinfer.engines.chains import Sampler, chain_count, run_chains
-from pdeinfer.engines.hamiltonian import Hamiltonian, standard_normal
+from pdeinfer.engines.hamiltonian import Hamiltonian
 from pdeinfer.engines.mixture import Mixture
 from pdeinfer.engines.run import Draws, Run
 from pdeinfer.engines.transitions import Tuning
@@ -101,7 +101,7 @@ def _as_stated(sampler: Hamiltonian, settings: EngineSettings, stiffness: float)
         if mass.size not in (1, size):
             raise InputError(f"engine.mass has {mass.size} entries, but there are {size} latent variables")
         tuning = tuning._replace(pace=np.broadcast_to(mass**-0.5, size))
-        sampler = replace(sampler, metric=standard_normal(size), first_step=float(mass.min() ** 0.5 / stiffness))
+        sampler = replace(sampler, metric=Gaussian.standard(size), first_step=float(mass.min() ** 0.5 / stiffness))
     if settings.mass not in (None, "laplace") or settings.step_size is not None:
         tuning = tuning._replace(share=np.full(size, np.inf))
     if settings.steps is not None:

@@ -8,9 +8,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from pdeinfer.engines.hamiltonian import Hamiltonian, in_precision, standard_normal
+from pdeinfer.engines.hamiltonian import Hamiltonian, in_precision
 from pdeinfer.engines.starts import slopes_at
 from pdeinfer.engines.transitions import Tuning
+from pdeinfer.posterior.gaussian import Gaussian
 from pdeinfer.posterior.mode import Mode
 from pdeinfer.posterior.posterior import Posterior
 
@@ -39,7 +40,7 @@ def sampler(posterior: Posterior, starts: list[Mode], max_depth: int | None, *, 
     return Hamiltonian(
         posterior,
         max_depth,
-        standard_normal(size),
+        Gaussian.standard(size),
         Tuning(pace, share, np.pi / 2, 1.0, float(steps), memory, 0.4, _ACCEPTANCE, True),
         first_step=min(0.7 / stiffness, 0.7),
         warmup=200,

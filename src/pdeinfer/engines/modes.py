@@ -12,7 +12,7 @@ from pdeinfer.errors import InferenceError
 from pdeinfer.posterior.checks import Check
 from pdeinfer.posterior.gaussian import Gaussian, laplace
 from pdeinfer.posterior.mode import Mode, find_mode
-from pdeinfer.posterior.model import Traceable, roughly
+from pdeinfer.posterior.model import Traceable, roughly, serves_near_fit_only
 from pdeinfer.posterior.posterior import Posterior
 from pdeinfer.problem.settings import EngineSettings
 
@@ -25,12 +25,16 @@ _MOST_SEARCHED = 12
 _STRETCHES, _JOLT = (3.0, 1.0, 2.0, 1.0), 0.5
 
 
-def first_mode(posterior: Posterior, settings: EngineSettings, run: Run, start: np.ndarray | None = None) -> Mode:
-    run.progress("finding the mode", None)
+def first_mode(
+    posterior: Posterior, settings: EngineSettings, run: Run, start: np.ndarray | None = None, *, rough: bool = False
+) -> Mode:
+    """A `rough` one is only the start of the search on a finer mesh."""
+    run.progress("finding the mode" + " on a coarser mesh" * rough, None)
     return find_mode(
         posterior,
         start,
         method=settings.optimiser,
+        tolerance=0.1 if rough else 1e-4,
         iterations=settings.iterations or 300,
         stop=lambda: run.out_of_time,
     )
@@ -136,8 +140,7 @@ def _neighbours(latent: np.ndarray, count: int, rng: np.random.Generator) -> np.
 def _starts(posterior: Posterior, count: int, run: Run) -> np.ndarray:
     """Mirrored pairs, which find the twin of a symmetric mode; and in few dimensions the best of many draws too."""
     rng, size = run.rng(34), posterior.model.size
-    searched = getattr(posterior.model, "searched_for_modes", False)
-    if searched or not count or not size or not len(posterior.noise.observed):
+    if serves_near_fit_only(posterior.model) or not count or not size or not len(posterior.noise.observed):
         return np.empty((0, size))
     half = rng.standard_normal(((count + 1) // 2, size))
     starts = np.vstack([half, -half])[:count]

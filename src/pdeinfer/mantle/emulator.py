@@ -35,7 +35,7 @@ class Emulator:
     readings: np.ndarray  # (lessons, readings)
     tangents: np.ndarray  # (lessons, latent, readings)
     _changed: dict[tuple, "Emulator"] = field(default_factory=dict)
-    kind, searched_for_modes = "mantle", True
+    kind, near_fit_only = "mantle", True
 
     @staticmethod
     def trained(model: "MantleModel", whiten: Product) -> "Emulator":

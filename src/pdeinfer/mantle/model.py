@@ -24,7 +24,7 @@ WIDEST_START = {2: 8.0, 3: 450.0}  # km: on coarser cells than these, plates no 
 class MantleModel:
     """`refine` and `tolerance` are those of `MantleFlow`. Under MPI every call is collective."""
 
-    kind, searched_for_modes = "mantle", True
+    kind, near_fit_only = "mantle", True
 
     def __init__(
         self, statement: Statement, refine: int = 0, tolerance: float | None = None, constants: Constants = None
@@ -166,11 +166,6 @@ class MantleModel:
 
         solved = self.solved(latent)
         self._portrait, self._facts = portrait.arrays(solved), portrait.facts(solved)
-
-    def agreed[T](self, value: T) -> T:
-        from mpi4py import MPI
-
-        return MPI.COMM_WORLD.bcast(value)
 
     def describe(self) -> dict[str, Any]:
         sizes = self.earth.sizes

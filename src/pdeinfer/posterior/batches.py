@@ -9,7 +9,7 @@ import numpy as np
 from pdeinfer.posterior.checks import Check
 from pdeinfer.posterior.compression import is_long, is_separable
 from pdeinfer.posterior.linearised import Wrapper
-from pdeinfer.posterior.model import Divisible, Model, Request, SelfChecking
+from pdeinfer.posterior.model import Divisible, Model, Request, SelfChecking, serves_near_fit_only
 from pdeinfer.posterior.posterior import Posterior
 from pdeinfer.problem.measurements import subset
 from pdeinfer.problem.statement import Statement, Table
@@ -24,8 +24,8 @@ class Streamed(Wrapper):
     tables: Sequence[Table]
 
     @property
-    def searched_for_modes(self) -> bool:
-        return getattr(self.model, "searched_for_modes", False)
+    def near_fit_only(self) -> bool:
+        return serves_near_fit_only(self.model)
 
     def checks(self, latents: np.ndarray) -> list[Check]:
         return self.model.checks(latents) if isinstance(self.model, SelfChecking) else []

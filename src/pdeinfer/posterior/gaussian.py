@@ -29,6 +29,10 @@ class Gaussian:
     log_evidence: float = np.nan
 
     @classmethod
+    def standard(cls, size: int) -> Self:
+        return cls(np.zeros(size), np.zeros((0, size)), np.zeros(0))
+
+    @classmethod
     def from_covariance(cls, mean: np.ndarray, covariance: np.ndarray, basis: np.ndarray | None = None) -> Self:
         """With `covariance` in the orthonormal rows of `basis`, and the prior's in all other directions."""
         variances, vectors = np.linalg.eigh(covariance)

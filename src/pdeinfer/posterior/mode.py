@@ -11,7 +11,7 @@ from pdeinfer.posterior.bfgs import InverseHessian, bfgs
 from pdeinfer.posterior.curvature import Forcing
 from pdeinfer.posterior.least_squares import Fit, minimise
 from pdeinfer.posterior.local import Local, affords_jacobian
-from pdeinfer.posterior.model import Layered, Prefitted
+from pdeinfer.posterior.model import Costly, Layered, Prefitted
 from pdeinfer.posterior.noise_fit import NoiseFit
 from pdeinfer.posterior.posterior import Posterior
 
@@ -69,8 +69,7 @@ def find_mode(
 
 
 def _floor(posterior: Posterior) -> float:
-    """The least gain that a model with inexact solves can tell from their error."""
-    return getattr(posterior.model, "mode_tolerance", 0.0)
+    return posterior.model.mode_tolerance if isinstance(posterior.model, Costly) else 0.0
 
 
 def default_start(posterior: Posterior) -> tuple[np.ndarray, bool]:

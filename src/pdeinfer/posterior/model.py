@@ -138,6 +138,17 @@ def roughly(model: Model) -> Model:
 
 
 @runtime_checkable
+class Anchored(Protocol):
+    @property
+    def near_fit_only(self) -> bool:
+        """Whether it is too slow or too rough at draws of the prior, for a search for modes or for a plot."""
+
+
+def serves_near_fit_only(model: Model) -> bool:
+    return isinstance(model, Anchored) and model.near_fit_only
+
+
+@runtime_checkable
 class Interpolating(Protocol):
     @property
     def interpolated(self) -> Model:
@@ -150,6 +161,7 @@ class Costly(Protocol):
 
     journal: Journal
     start: np.ndarray | None  # of the search for the mode
+    mode_tolerance: float  # the least gain in log density that can be told from the solver's error
 
     @property
     def size(self) -> int: ...
@@ -174,9 +186,6 @@ class Costly(Protocol):
 
     def portray(self, latent: np.ndarray) -> None:
         """Keep the solution here for plots."""
-
-    def agreed[T](self, value: T) -> T:
-        """The first rank's."""
 
 
 @runtime_checkable

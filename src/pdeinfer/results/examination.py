@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 
 from pdeinfer.posterior.checks import Check
-from pdeinfer.posterior.model import Request, roughly
+from pdeinfer.posterior.model import Request, roughly, serves_near_fit_only
 from pdeinfer.posterior.outputs import outputs
 from pdeinfer.posterior.posterior import Posterior
 from pdeinfer.problem.measurements import subset
@@ -47,7 +47,8 @@ class Examination:
         values = evaluate(posterior, latents, requests + [each for parts in alongside.values() for each in parts])
         predicted, others = values[: len(tables)], iter(values[len(tables) :])
         rough = replace(posterior, model=roughly(posterior.model))
-        prior = evaluate(rough, rng.standard_normal((PRIOR_DRAWS, posterior.size)), requests)
+        drawn = rng.standard_normal((0 if serves_near_fit_only(posterior.model) else PRIOR_DRAWS, posterior.size))
+        prior = evaluate(rough, drawn, requests)
         solved = _finite(predicted, count)
         comparisons, fitted = [], len(statement.tables)
         noise_latents = posterior.split(latents)[1][solved].astype(float)
@@ -57,7 +58,7 @@ class Examination:
                 usable = [each[solved] for each in predicted[part]]
                 sensors = NewSensors.of(noise, tables[part], statement.tables if held_out else ())
                 comparisons += validation.compare(sensors, tables[part], usable, noise_latents, rng, held_out)
-        finite = _finite(prior, PRIOR_DRAWS)
+        finite = _finite(prior, len(drawn))
         shared = {name: [next(others) for _ in parts] for name, parts in alongside.items()}
         return cls(posterior, comparisons, rows, [each[finite] for each in prior], solved, shared)
 

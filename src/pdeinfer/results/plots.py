@@ -30,7 +30,7 @@ def available(tree: xr.DataTree, record: summary.Record) -> dict[str, Callable[[
     fields, unknowns = field_names(tree)[:MOST_PANELS], list(record["unknowns"])[:MOST_PANELS]
     tables = groups.examined_tables(tree)[:MOST_PANELS]
     with_prior = [table for table in tables if "prior_mean" in table and not table.attrs["held_out"]]
-    state = groups.arrays_of(tree["model_state"].dataset) if record["model"] == "mantle" else {}
+    state = groups.arrays_of(tree["model_state"].dataset)
     paired = list(record.get("prior_influence", ()))  # the unknowns without the noise, if they have draws enough
     offers = {
         "fields": (fields, partial(plot_fields, tree, fields)),

@@ -37,9 +37,7 @@ def page(result: Result) -> str:
     offers = plots.available(result.tree, record)
     if all(table.attrs["shows"] and len(table.coords) == 1 for table in groups.examined_tables(result.tree)):
         offers.pop("fits", None)  # the fields' plots show the same
-    if record["model"] == "mantle":
-        offers.pop("prior", None)  # the emulator knows the posterior alone
-    else:
+    if not any(check["name"] == "trade-offs" for check in record["checks"]):
         offers.pop("pairs", None)  # slow to draw
     images, undrawn = {}, {}
     for name, draw in offers.items():

@@ -39,7 +39,7 @@ class Solved:
     _remembered: dict[bytes, np.ndarray] = field(default_factory=dict, init=False)
 
     thread_safe = True
-    searched_for_modes = True  # and is built about the best, far from which solves are slow and may fail
+    near_fit_only = True  # far from its reference, solves are slow and may fail
 
     @staticmethod
     def of(kind: str, basis: Basis, collocation: Collocation, reference: Reference, **options: Any) -> "Solved":

@@ -57,7 +57,7 @@ class SolvingNetwork:
     kind = "network"
     held = 0
     thread_safe = True
-    searched_for_modes = True
+    near_fit_only = True
     _lock = threading.Lock()
 
     @property

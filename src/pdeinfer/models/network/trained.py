@@ -76,7 +76,7 @@ class Trained:
 
     kind = "network"
     is_linear = True
-    searched_for_modes = True
+    near_fit_only = True
 
     @staticmethod
     def restore(network: Network, state: Mapping[str, np.ndarray]) -> "Trained":
