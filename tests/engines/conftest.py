@@ -2,7 +2,6 @@
 
 from types import SimpleNamespace
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,11 +10,12 @@ import pytest
 from pdeinfer.posterior.model import Linearization
 from pdeinfer.posterior.noise import Noise
 from pdeinfer.posterior.posterior import Posterior
+from pdeinfer.posterior.pytree import PyTree
 from pdeinfer.problem.expression import Field
 from pdeinfer.problem.statement import Axis, Domain, Prior, Statement, Table, Unknown
 
 
-class BlackBox(eqx.Module):
+class BlackBox(PyTree):
     """predictions = matrix @ z + bend * (matrix @ z)^2 + squares @ z^2, and NaN where z[0] exceeds `edge`."""
 
     matrix: np.ndarray

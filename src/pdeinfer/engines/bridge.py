@@ -6,12 +6,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
-import equinox as eqx
 import jax
 import numpy as np
 
 from pdeinfer.posterior.model import Array, Linearization
 from pdeinfer.posterior.posterior import Posterior, Potential
+from pdeinfer.posterior.pytree import PyTree, static
 
 
 @dataclass
@@ -46,11 +46,11 @@ _tallies: dict[int, Tally] = {}
 _handles = itertools.count()
 
 
-class _Bridge(eqx.Module):
+class _Bridge(PyTree):
     """Names its model by a number, so that one compilation serves every model of its size."""
 
     handle: Array
-    rows: int = eqx.field(static=True)
+    rows: int = static()
 
     def forward(self, latent: Array) -> Array:
         return _forward(self.rows, self.handle, latent) if self.rows else latent[:0]

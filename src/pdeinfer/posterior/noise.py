@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-import equinox as eqx
 import numpy as np
 
 from pdeinfer.errors import InputError
 from pdeinfer.posterior.model import Array
 from pdeinfer.posterior.noise_tables import HALF_LOG_TAU, Independent, Values, likelihood_of
+from pdeinfer.posterior.pytree import PyTree, static
 from pdeinfer.posterior.transforms import Transform, namespace
 from pdeinfer.problem.noise import noise_unknowns, parameters_of
 from pdeinfer.problem.statement import Prior, Statement, Table
@@ -17,17 +17,17 @@ from pdeinfer.problem.statement import Prior, Statement, Table
 type Links = tuple[tuple[str, int], ...]  # a parameter's name in `Errors`, and the latent that gives its value
 
 
-class _Block(eqx.Module):
+class _Block(PyTree):
     """One table."""
 
     likelihood: Independent
     known: dict[str, Array]
-    inferred: Links = eqx.field(static=True)
-    start: int = eqx.field(static=True)
-    stop: int = eqx.field(static=True)
+    inferred: Links = static()
+    start: int = static()
+    stop: int = static()
 
 
-class Noise(eqx.Module):
+class Noise(PyTree):
     """Each method takes one vector of noise latents. NumPy's arrays give NumPy's, with no compilation."""
 
     observed: Array
@@ -36,9 +36,9 @@ class Noise(eqx.Module):
     # Where every sd is known: their inverses, and the constant part of the misfit. This is the samplers' hot loop.
     weights: Array
     constant: Array
-    names: tuple[str, ...] = eqx.field(static=True)
-    units: tuple[str | None, ...] = eqx.field(static=True)
-    links: tuple[tuple[str, Links], ...] = eqx.field(static=True)  # by table, fitted or held out
+    names: tuple[str, ...] = static()
+    units: tuple[str | None, ...] = static()
+    links: tuple[tuple[str, Links], ...] = static()  # by table, fitted or held out
 
     @staticmethod
     def of(statement: Statement) -> "Noise":
@@ -78,7 +78,7 @@ class Noise(eqx.Module):
 
     def with_observed(self, observed: Array) -> "Noise":
         """Other measurements under the same priors."""
-        return eqx.tree_at(lambda noise: noise.observed, self, observed)
+        return replace(self, observed=observed)
 
     @property
     def size(self) -> int:

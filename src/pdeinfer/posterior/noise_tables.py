@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import equinox as eqx
 import jax
 import numpy as np
 
 from pdeinfer.posterior.model import Array
 from pdeinfer.posterior.noise_series import SeriesFactor
+from pdeinfer.posterior.pytree import PyTree
 from pdeinfer.posterior.transforms import special
 from pdeinfer.problem.series import ordered
 from pdeinfer.problem.statement import Table
@@ -39,7 +39,7 @@ def likelihood_of(table: Table) -> "Independent":
     return BySensor(order, np.argsort(order), gaps, np.cumsum(np.isinf(gaps)) - 1)
 
 
-class Independent(eqx.Module):
+class Independent(PyTree):
     """Normal errors, with a part that is in proportion to the prediction if there is a `fraction`."""
 
     def scale(self, values: Values, predicted: Array, xp: Any) -> Array:
@@ -233,7 +233,7 @@ class BySensor(Independent):
         return predicted + errors[self.rank]
 
 
-class _Diagonal(eqx.Module):
+class _Diagonal(PyTree):
     pivots: Array
 
     def whiten(self, vectors: Array, xp: Any) -> Array:

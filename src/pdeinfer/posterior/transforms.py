@@ -4,12 +4,12 @@ import importlib
 import math
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from pdeinfer.posterior.model import Array
+from pdeinfer.posterior.pytree import PyTree, static
 from pdeinfer.problem.statement import Prior
 
 _SCORES = np.linspace(-8, 8, 513)
@@ -25,7 +25,7 @@ def special(xp: Any) -> Any:
     return importlib.import_module("scipy.special" if xp is np else "jax.scipy.special")
 
 
-class Transform(eqx.Module):
+class Transform(PyTree):
     """value = outer(shift + scale * inner(score)), elementwise, where `outer` is the identity or `exp`.
 
     `inner` is the identity, the normal distribution function, or a spline through the family's quantiles.
@@ -34,8 +34,8 @@ class Transform(eqx.Module):
     shift: Array
     scale: Array
     knots: Array  # the spline's values and slopes at `_SCORES`, on the scale of `inner`'s link
-    inner: str = eqx.field(static=True)
-    exponential: bool = eqx.field(static=True)
+    inner: str = static()
+    exponential: bool = static()
 
     @staticmethod
     def of(prior: Prior) -> "Transform":

@@ -2,18 +2,18 @@
 
 from collections.abc import Mapping
 
-import equinox as eqx
 import numpy as np
 
 from pdeinfer.posterior.model import Array
+from pdeinfer.posterior.pytree import PyTree, static
 from pdeinfer.posterior.transforms import Transform, namespace
 from pdeinfer.problem.statement import Statement
 
 
-class Unknowns(eqx.Module):
+class Unknowns(PyTree):
     transforms: tuple[Transform, ...]
     mixing: Array  # scores = mixing @ latents; None unless there is a joint prior
-    names: tuple[str, ...] = eqx.field(static=True)
+    names: tuple[str, ...] = static()
 
     @staticmethod
     def of(statement: Statement) -> "Unknowns":

@@ -6,23 +6,23 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
-import equinox as eqx
 import numpy as np
 
 from pdeinfer.models.basis.sites import Jets, Parameters, Site, joined
 from pdeinfer.posterior.model import Array
+from pdeinfer.posterior.pytree import PyTree, static
 from pdeinfer.posterior.transforms import namespace
 from pdeinfer.problem.calculus import leaves
 from pdeinfer.problem.expression import Field, Leaf, Parameter
 
 
-class Column(eqx.Module):
+class Column(PyTree):
     """A field or its derivative at some points: offset + gain * matrix @ (the coefficients from `start` on)."""
 
     offset: Array
     gain: Array
     matrix: Array
-    start: int = eqx.field(static=True)
+    start: int = static()
 
     @property
     def span(self) -> slice:
@@ -60,10 +60,10 @@ def narrowed(basis: Basis, coefficients: np.ndarray) -> tuple[Basis, np.ndarray]
     return narrow, np.eye(math.isqrt(narrow.size * len(draws))).reshape(*coefficients.shape[:-1], narrow.size)
 
 
-class Design(eqx.Module):
+class Design(PyTree):
     sites: tuple[Site, ...]
     columns: tuple[tuple[Column, ...], ...]  # for each site, in the order of its fields
-    size: int = eqx.field(static=True)
+    size: int = static()
 
     @staticmethod
     def of(basis: Basis, sites: Sequence[Site]) -> "Design":

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import numpy as np
 
 from pdeinfer.models.basis.design import Basis, Design, Slopes, Tangent
@@ -12,10 +11,11 @@ from pdeinfer.models.basis.reading import Host, Reader
 from pdeinfer.models.basis.sites import Parameters, table_sites
 from pdeinfer.posterior.checks import Check
 from pdeinfer.posterior.model import Array, Linearization, Request
+from pdeinfer.posterior.pytree import PyTree, static
 from pdeinfer.problem.statement import Statement, Table
 
 
-class Linear(eqx.Module):
+class Linear(PyTree):
     """Predictions from fields that are affine in the latents after the unknowns'."""
 
     design: Design
@@ -43,7 +43,7 @@ class _Origin(NamedTuple):
 
 
 class Direct(Linear):
-    origin: Host[_Origin] = eqx.field(static=True)
+    origin: Host[_Origin] = static()
     kind = "kernel"
 
     @staticmethod

@@ -8,12 +8,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
-import equinox as eqx
 import jax
 import numpy as np
 
 from pdeinfer.posterior.checks import Check
 from pdeinfer.posterior.model import Array, Linearization, Prefitted, Request, SelfChecking
+from pdeinfer.posterior.pytree import PyTree
 from pdeinfer.posterior.transforms import namespace
 from pdeinfer.problem.prior_factors import AMPLITUDE_SD, LENGTH_SD
 from pdeinfer.problem.settings import ModelSettings
@@ -30,7 +30,7 @@ class Stretch(Protocol):
     def state(self) -> dict[str, np.ndarray]: ...
 
 
-class Rescaling(eqx.Module):
+class Rescaling(PyTree):
     stretch: Stretch
     to_amplitudes: Array  # (unknowns, fields): from the unknowns' latents to the factors' logarithms
     to_lengths: Array  # (unknowns, axes)
@@ -52,7 +52,7 @@ class Rescaling(eqx.Module):
         return np.array([self(latent) for latent in latents]).reshape(latents.shape)
 
 
-class Rescaled(eqx.Module):
+class Rescaled(PyTree):
     fixed: Any
     rescaling: Rescaling
 

@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
-import equinox as eqx
 import numpy as np
 
 from pdeinfer.models.basis.geometry import normals
 from pdeinfer.posterior.model import Array, Request
+from pdeinfer.posterior.pytree import PyTree, static
 from pdeinfer.posterior.transforms import namespace
 from pdeinfer.posterior.unknowns import Unknowns
 from pdeinfer.problem import calculus
@@ -20,7 +20,7 @@ type Jets = Mapping[Field, Array]  # the fields and their derivatives at a site'
 _NUDGE = 1e-5
 
 
-class Parameters(eqx.Module):
+class Parameters(PyTree):
     """The constants, and the unknowns as a function of their latents."""
 
     unknowns: Unknowns
@@ -50,15 +50,15 @@ class Parameters(eqx.Module):
         return np.array(slopes).reshape(self.size, self.size)
 
 
-class Site(eqx.Module):
+class Site(PyTree):
     """Its rows are each expression at every point, one expression after another."""
 
     points: Array
     known: tuple[Array, ...]  # the values of `known_leaves`
     weights: Array  # (expressions, points), or None
-    expressions: tuple[Expression, ...] = eqx.field(static=True)
-    known_leaves: tuple[Leaf, ...] = eqx.field(static=True)
-    fields: tuple[Field, ...] = eqx.field(static=True)
+    expressions: tuple[Expression, ...] = static()
+    known_leaves: tuple[Leaf, ...] = static()
+    fields: tuple[Field, ...] = static()
 
     @staticmethod
     def of(

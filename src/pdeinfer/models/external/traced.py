@@ -1,10 +1,9 @@
 """A solver that JAX can trace: compiled, batched and differentiated."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,12 +11,13 @@ import numpy as np
 from pdeinfer.models.external.black_box import BlackBox
 from pdeinfer.models.external.plan import Constants
 from pdeinfer.posterior.model import Array, Linearization, Request
+from pdeinfer.posterior.pytree import PyTree, static
 
 _BATCH = 64
 
 
-class Traced(eqx.Module):
-    box: BlackBox = eqx.field(static=True)
+class Traced(PyTree):
+    box: BlackBox = static()
     kind = "external"
 
     @property
@@ -75,7 +75,7 @@ def _predict(model: Traced, latents: Array) -> Array:
     return jax.vmap(model.forward)(latents)
 
 
-@eqx.filter_jit
+@partial(jax.jit, static_argnums=1)
 def _evaluate(model: Traced, asked: _Asked, latents: Array) -> list[Array]:
     return jax.vmap(lambda latent: model._values(latent, asked.requests, asked.constants))(latents)
 

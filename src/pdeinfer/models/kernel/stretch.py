@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 
-import equinox as eqx
 import numpy as np
 
 from pdeinfer.errors import InputError
@@ -13,6 +12,7 @@ from pdeinfer.models.kernel.modes import Modes
 from pdeinfer.models.kernel.stationary import stationary_modes
 from pdeinfer.posterior.checks import Check
 from pdeinfer.posterior.model import Array
+from pdeinfer.posterior.pytree import PyTree
 from pdeinfer.posterior.transforms import namespace
 
 _STEP, _REACH = 0.125, 24  # the knots of a length factor's logarithm: their spacing, and how many on each side
@@ -20,7 +20,7 @@ _KNOTS = _STEP * np.arange(-_REACH, _REACH + 1)
 _MOST_LOST = 0.01
 
 
-class ModeStretch(eqx.Module):
+class ModeStretch(PyTree):
     roots: tuple[Array, ...]  # by axis, (knots, modes, modes): the symmetric root of the coefficients' covariance
     lost: Array  # (axes, knots): the share of the prior's variance that the modes cannot hold
 

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import equinox as eqx
 import numpy as np
 
 from pdeinfer.errors import InputError
@@ -13,6 +12,7 @@ from pdeinfer.models.basis.design import Column
 from pdeinfer.models.basis.scales import Scales, centres, half_widths
 from pdeinfer.models.layers.sweep import Jet, Order, closure, through_tanh
 from pdeinfer.posterior.model import Array
+from pdeinfer.posterior.pytree import PyTree, static
 from pdeinfer.posterior.transforms import namespace
 from pdeinfer.problem.expression import Field
 from pdeinfer.problem.statement import Domain, Statement
@@ -22,12 +22,12 @@ MOST_WEIGHTS = 2_000_000
 _HIDDEN_GAIN, _OUTPUT_GAIN, _BIAS = 1.5, 1.3, 0.5
 
 
-class Layers(eqx.Module):
+class Layers(PyTree):
     """Each weight and bias is its latent times the layer's sd. The last layer, the output, is applied by the caller."""
 
     weight_sd: Array  # one for each hidden layer, then the output's
     bias_sd: Array
-    widths: tuple[int, ...] = eqx.field(static=True)  # of the input and of each hidden layer
+    widths: tuple[int, ...] = static()  # of the input and of each hidden layer
 
     @property
     def sizes(self) -> list[int]:

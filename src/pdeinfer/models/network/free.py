@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -17,6 +16,7 @@ from pdeinfer.models.basis.sites import Parameters, Site, table_sites
 from pdeinfer.models.layers.architecture import Architecture, Features, Layers
 from pdeinfer.models.layers.sweep import Jet, Order, closure
 from pdeinfer.posterior.model import Array, Linearization, Request
+from pdeinfer.posterior.pytree import PyTree, static
 from pdeinfer.problem.statement import Statement, Table
 
 _BLOCK = 100  # draws in one call of the compiled evaluation
@@ -25,15 +25,15 @@ _A_CALL = 2e4  # what each uncompiled draw costs besides, in the same unit
 _POOLED = 1000  # coefficients of the widened model
 
 
-class _Patch(eqx.Module):
+class _Patch(PyTree):
     """Sites that go through the network together."""
 
     inputs: Jet
     sites: tuple[Site, ...]
-    orders: tuple[Order, ...] = eqx.field(static=True)
+    orders: tuple[Order, ...] = static()
 
 
-class Rows(eqx.Module):
+class Rows(PyTree):
     """The values of sites' expressions as a function of the latents."""
 
     patches: tuple[_Patch, ...]
@@ -41,7 +41,7 @@ class Rows(eqx.Module):
     means: Array
     amplitudes: Array
     parameters: Parameters
-    fields: tuple[str, ...] = eqx.field(static=True)
+    fields: tuple[str, ...] = static()
 
     @staticmethod
     def of(architecture: Architecture, parameters: Parameters, sites: Sequence[Site]) -> "Rows":
@@ -160,9 +160,9 @@ class _Origin(NamedTuple):
     architecture: Architecture
 
 
-class Network(eqx.Module):
+class Network(PyTree):
     rows: Rows
-    origin: Host[_Origin] = eqx.field(static=True)
+    origin: Host[_Origin] = static()
     kind = "network"
     held = 0
 

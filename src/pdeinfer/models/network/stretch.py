@@ -1,6 +1,5 @@
 """A network's prior at other scales: the amplitude is that of the output layer, the length that of the first."""
 
-import equinox as eqx
 import numpy as np
 
 from pdeinfer.models.basis.design import Slopes
@@ -9,12 +8,13 @@ from pdeinfer.models.basis.rescaled import Rescaled
 from pdeinfer.models.layers.architecture import Architecture
 from pdeinfer.posterior.checks import Check
 from pdeinfer.posterior.model import Array
+from pdeinfer.posterior.pytree import PyTree, static
 from pdeinfer.posterior.transforms import namespace
 
 
-class WeightStretch(eqx.Module):
+class WeightStretch(PyTree):
     axis_of_input: Array  # (inputs, axes), ones and zeros: a periodic axis has two inputs
-    widths: tuple[int, ...] = eqx.field(static=True)
+    widths: tuple[int, ...] = static()
 
     @staticmethod
     def of(architecture: Architecture) -> "WeightStretch":
@@ -59,7 +59,7 @@ class RescaledNetwork(Rescaled):
         return _Given(self.fixed.given(latent[self.inner :]), latent[: self.held], latent[self.held : self.inner])
 
 
-class _Given(eqx.Module):
+class _Given(PyTree):
     """The output layer alone, whose weights are scaled by `gains`."""
 
     linear: Linear
