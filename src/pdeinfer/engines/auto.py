@@ -9,12 +9,13 @@ from pdeinfer.engines.importance import Weighted, weigh
 from pdeinfer.engines.run import Draws, Run
 from pdeinfer.posterior.checks import Check
 from pdeinfer.posterior.linearised import with_derivatives
+from pdeinfer.posterior.model import Layered
 from pdeinfer.posterior.posterior import Posterior
 from pdeinfer.problem.settings import EngineSettings
 
 
 def run(posterior: Posterior, settings: EngineSettings, run: Run) -> Draws:
-    if posterior.model.kind == "network":
+    if isinstance(posterior.model, Layered):
         from pdeinfer.engines import hmc
 
         return _explained(hmc.run(posterior, settings, run), "hmc, as no Gaussian describes a network's weights")

@@ -20,6 +20,7 @@ from pdeinfer.posterior.gaussian import Gaussian
 from pdeinfer.posterior.posterior import Posterior
 
 _ACCEPTANCE = 0.3
+_FREE_REACH = 0.6  # from here the outer latents matter so little that one proposal a chunk is enough
 
 
 class _State(NamedTuple):
@@ -53,7 +54,7 @@ class Transport:
 
     def warm_up(self, start: np.ndarray, rng: np.random.Generator, stop: Callable[[], bool]) -> _State:
         outer = start[self._outer]
-        state = _State(outer, self._given(outer).started(np.delete(start, self._outer), rng), np.log(0.3))
+        state = _State(outer, self._given(outer).started(np.delete(start, self._outer), rng), np.log(_FREE_REACH) + 0.1)
         for done in range(0, self.inner.warmup, self.chunk):
             if stop():
                 break
@@ -76,13 +77,14 @@ class Transport:
         latents, rows = [], []
         for gain in gains:
             reach = np.exp(log_reach)
-            proposal = np.sqrt(1 - reach**2) * outer + reach * rng.standard_normal(len(outer))
-            other = self._given(proposal)
-            ratio = _log_height(other, chain) - _log_height(sampler, chain)
-            chance = np.exp(min(ratio, 0.0)) if np.isfinite(ratio) else 0.0
-            if rng.random() < chance:
-                outer, sampler, chain = proposal, other, chain._replace(misfit=np.array(np.nan))
-            log_reach = min(log_reach + gain * (chance - _ACCEPTANCE), 0.0)
+            if not latents or reach < _FREE_REACH:
+                proposal = np.sqrt(1 - reach**2) * outer + reach * rng.standard_normal(len(outer))
+                other = self._given(proposal)
+                ratio = _log_height(other, chain) - _log_height(sampler, chain)
+                chance = np.exp(min(ratio, 0.0)) if np.isfinite(ratio) else 0.0
+                if rng.random() < chance:
+                    outer, sampler, chain = proposal, other, chain._replace(misfit=np.array(np.nan))
+                log_reach = min(log_reach + gain * (chance - _ACCEPTANCE), 0.0)
             chain, (inner,), stats = sampler.moved(chain, rng, np.array([gain]))
             latents.append(np.insert(inner, self._outer.start, outer))
             rows.append(stats | {"hidden_acceptance_rate": np.array([chance]), "hidden_step_size": np.array([reach])})

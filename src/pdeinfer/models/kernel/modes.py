@@ -14,6 +14,8 @@ from pdeinfer.models.basis.scales import Scales, centres, half_widths
 from pdeinfer.problem.expression import Field
 from pdeinfer.problem.statement import Domain, Statement
 
+_KEPT_ENTRIES = 50_000
+
 
 @dataclass(frozen=True, eq=False)
 class Line:
@@ -33,6 +35,12 @@ class Line:
         if order:
             waves *= (1j * frequencies(terms, self.period)[1::2]) ** order
         return waves.view(float)[:, : terms - 1] @ self.coefficients[1:] + (not order) * self.coefficients[0]
+
+
+@lru_cache(maxsize=128)
+def _kept(line: Line, places: bytes, order: int) -> np.ndarray:
+    """A network's sampler asks for the same points with every draw of its hidden weights."""
+    return line(np.frombuffer(places), order)
 
 
 @lru_cache(maxsize=32)
@@ -72,7 +80,8 @@ class Modes:
         unit = (points - centres(self.domain)) / halves
         for name, line, at, half in zip(self.domain.names, self.lines, unit.T, halves, strict=True):
             distinct, places = np.unique(at, return_inverse=True)
-            values = line(distinct, order.count(name)) / half ** order.count(name)
+            tabulate = _kept if len(distinct) * line.coefficients.shape[1] <= _KEPT_ENTRIES else _kept.__wrapped__
+            values = tabulate(line, distinct.tobytes(), order.count(name)) / half ** order.count(name)
             products = (products[:, :, None] * values[places, None]).reshape(len(points), -1)
         return products * self.mixing if self.mixing.ndim == 1 else products @ self.mixing
 

@@ -11,11 +11,13 @@ from pdeinfer.models.basis.reference import restored_equations
 from pdeinfer.models.basis.rescaled import Rescaling
 from pdeinfer.models.basis.resolution import Degrees, Family, Task
 from pdeinfer.models.basis.scales import Scales
+from pdeinfer.models.basis.solved import Solved
+from pdeinfer.models.basis.solver import Manner
 from pdeinfer.models.kernel.choice import task_for
 from pdeinfer.models.kernel.freedom import Corrected, correction, freed, restored_correction
 from pdeinfer.models.layers.architecture import DEFAULT_HIDDEN, Architecture, Features
 from pdeinfer.models.network.free import Network
-from pdeinfer.models.network.solving import SolvingNetwork, corrected
+from pdeinfer.models.network.solving import HELD, SolvingNetwork, corrected
 from pdeinfer.models.network.stretch import RescaledNetwork, WeightStretch
 from pdeinfer.models.network.trained import Trained
 from pdeinfer.posterior.noise import Noise
@@ -28,7 +30,7 @@ _TUNING_WIDTH = 300  # a last layer so wide that the evidence depends little on 
 
 def build(
     statement: Statement, settings: ModelSettings, noise: Noise, seed: int, progress: Progress, stop: Callable[[], bool]
-) -> Network | RescaledNetwork | SolvingNetwork:
+) -> Network | RescaledNetwork | SolvingNetwork | Solved:
     """The same model whatever the seed."""
     task = task_for("network", statement, settings, noise, progress, stop)
     hidden = settings.hidden or DEFAULT_HIDDEN
@@ -39,7 +41,8 @@ def build(
         model, basis = estimate.model, cast(Corrected, estimate.model.basis)
         architecture = standard if tuning is None else Architecture.of(statement, hidden, basis.correction.scales)
         manner, checks = manner_for(estimate, checks)
-        return SolvingNetwork(architecture, basis.correction, model.collocation, model.reference, manner, checks)
+        network = SolvingNetwork(architecture, basis.correction, model.collocation, model.reference, manner, checks)
+        return network.with_hidden_held() if manner == Manner.LINEARISED else network  # which is never trusted
     if tuning is None:
         return _free(statement, settings, standard)
     degrees = task.degrees(task.first_scales)
@@ -51,13 +54,14 @@ def build(
 
 def restore(
     statement: Statement, settings: ModelSettings, state: Mapping[str, np.ndarray]
-) -> Network | RescaledNetwork | SolvingNetwork | Trained:
+) -> Network | RescaledNetwork | SolvingNetwork | Solved | Trained:
     architecture = Architecture.restore(statement, state)
     if "trained_point" in state:
         return Trained.restore(Network.of(statement, architecture), state)
     if (added := restored_correction(statement, state)) is None:  # as also after dropout, which solves nothing
         return _free(statement, settings, architecture)
-    return SolvingNetwork(architecture, added, *restored_equations(statement, state))
+    network = SolvingNetwork(architecture, added, *restored_equations(statement, state))
+    return network.with_hidden_held() if HELD in state else network
 
 
 def _free(statement: Statement, settings: ModelSettings, architecture: Architecture) -> Network | RescaledNetwork:

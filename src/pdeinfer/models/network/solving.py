@@ -28,6 +28,7 @@ from pdeinfer.posterior.checks import Check
 from pdeinfer.posterior.model import Request
 from pdeinfer.problem.expression import Field
 
+HELD = "hidden_weights_held"
 _KEPT_BYTES = 500_000_000  # of models for recent hidden weights, each with its matrices and factor
 
 
@@ -39,6 +40,17 @@ def corrected(features: Features, correction: Modes, square: bool) -> Corrected:
     (values,) = features.columns(quadrature(domain, degrees)[0], [Field(correction.scales.fields[0])])
     lines = tuple(cardinal(count, axis.periodic) for axis, count in zip(domain.axes, degrees, strict=True))
     return Corrected(Modes(domain, correction.scales, lines, values.matrix, features.describe()), correction)
+
+
+@dataclass(frozen=True, eq=False)
+class _Held(Corrected):
+    network: Corrected  # without weights
+
+    def describe(self) -> dict[str, Any]:
+        return self.network.describe() | {"hidden weights": "held at one draw of their prior"}
+
+    def state(self) -> dict[str, np.ndarray]:
+        return self.network.state() | {HELD: np.ones(1, np.int8)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,6 +97,14 @@ class SolvingNetwork:
             while len(self._recent) > np.clip(_KEPT_BYTES // (8 * matrices * self.inner), 1, 64):
                 self._recent.popitem(last=False)
         return model
+
+    def with_hidden_held(self) -> Solved:
+        """At one draw of their prior, for a basis so large that each new draw would take seconds."""
+        basis = self._basis(Features.typical(self.architecture).hidden[0])
+        held = _Held(basis.prior, basis.correction, self._unweighted)
+        return Solved.of(
+            self.kind, held, self.collocation, self.reference, manner=self.manner, build_checks=self.build_checks
+        )
 
     def _basis(self, outer: np.ndarray) -> Corrected:
         return corrected(Features(self.architecture, outer), self.correction, self.collocation.square)
