@@ -23,16 +23,7 @@ def test_help_and_check_import_no_heavy_library(arguments, tmp_path, monkeypatch
     assert "typer" in imported and not imported & {"jax", "numba", "matplotlib", "pandas", "xarray"}
 
 
-@pytest.mark.parametrize(
-    "example",
-    [
-        "oude-korendijk",
-        pytest.param(
-            "poisson-inverse",
-            marks=[pytest.mark.slow, pytest.mark.xfail(reason="the data choose between forms of a network's sampler")],
-        ),
-    ],
-)
+@pytest.mark.parametrize("example", ["oude-korendijk", pytest.param("poisson-inverse", marks=pytest.mark.slow)])
 def test_new_data_of_the_same_shape_compile_nothing(example, tmp_path):
     file, cache, compiled = pdeinfer.copy_example(example, tmp_path / "problem"), tmp_path / "cache", []
     for seed in (0, 1):

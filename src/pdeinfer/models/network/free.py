@@ -22,6 +22,7 @@ from pdeinfer.problem.statement import Statement, Table
 _BLOCK = 100  # draws in one call of the compiled evaluation
 _WORTH_COMPILING = 3e6  # draws * points * width
 _A_CALL = 2e4  # what each uncompiled draw costs besides, in the same unit
+_TILE, _MOST_TILED = 104, 5000  # points; the output grid in 1D fills one tile, and the probes of a larger one two
 _POOLED = 1000  # coefficients of the widened model
 
 
@@ -84,6 +85,15 @@ class Rows(PyTree):
             lambda weights: np.asarray(_pull(self, latent, weights)),
             lambda: np.asarray(_jacobian(self, latent)),
         )
+
+
+def _tiles(site: Site) -> list[Site]:
+    """Of one size, since the data decide how many points an integral needs, and each size is compiled anew."""
+    count = len(site.points)
+    if not 0 < count <= _MOST_TILED:
+        return [site]
+    pieces = np.minimum(np.arange(count + -count % _TILE), count - 1).reshape(-1, _TILE)
+    return [replace(site, points=site.points[own], known=tuple(each[own] for each in site.known)) for own in pieces]
 
 
 def _orders(sites: Sequence[Site]) -> tuple[Order, ...]:
@@ -209,12 +219,18 @@ class Network(PyTree):
         self, latents: np.ndarray, requests: Sequence[Request], constants: Mapping[str, float] | None = None
     ) -> list[np.ndarray]:
         (reader, architecture), parameters = self.origin.content, self.rows.parameters
-        return reader.read(
-            requests,
-            10 * max(architecture.layers.widths),
-            lambda sites: Rows.of(architecture, parameters, sites),
-            lambda rows: replace(rows, parameters=parameters.changed(constants)).many(latents),
-        )
+        changed = parameters.changed(constants)
+
+        def prepare(sites: Sequence[Site]) -> list[tuple[Site, list[Rows]]]:
+            return [(site, [Rows.of(architecture, parameters, [tile]) for tile in _tiles(site)]) for site in sites]
+
+        def read(site: Site, tiles: list[Rows]) -> np.ndarray:
+            shape = len(latents), len(site.expressions), len(tiles[0].patches[0].sites[0].points)
+            values = [replace(rows, parameters=changed).many(latents).reshape(shape) for rows in tiles]
+            return np.concatenate(values, axis=2)[..., : len(site.points)].reshape(len(latents), site.rows)
+
+        width = 10 * max(architecture.layers.widths)
+        return reader.read(requests, width, prepare, lambda prepared: np.hstack([read(*each) for each in prepared]))
 
     def describe(self) -> dict[str, Any]:
         return self.origin.content.architecture.describe()
