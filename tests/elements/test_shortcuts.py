@@ -40,7 +40,8 @@ def test_a_kink_a_jump_or_a_failed_solve_is_not_interpolated(function):
     assert Interpolant.of(function, Region(np.full(2, 0.1), np.eye(2), lambda latents: latents), [2]) is None
 
 
-def test_interpolated_solves_give_the_posterior_of_the_exact_solution():
+def conductivity():
+    """A problem with a costly solve, and the exact mean and sd of its k."""
     values = MODE / 2 + 0.01 * np.random.default_rng(1).standard_normal(30)
     problem = pdeinfer.Problem(
         fields=["u"],
@@ -50,11 +51,15 @@ def test_interpolated_solves_give_the_posterior_of_the_exact_solution():
         model={"cells": 12, "order": 4},
         **SQUARE,
     )
-    result = pdeinfer.infer(problem, ess=4000)
     k = np.linspace(1.8, 2.2, 4001)
     density = np.exp(-np.sum((MODE / k[:, None] - values) ** 2, axis=1) / 2e-4 - np.log(k) ** 2 / 2) / k
     mean = np.average(k, weights=density)
-    sd = np.sqrt(np.average((k - mean) ** 2, weights=density))
+    return problem, mean, np.sqrt(np.average((k - mean) ** 2, weights=density))
+
+
+def test_interpolated_solves_give_the_posterior_of_the_exact_solution():
+    problem, mean, sd = conductivity()
+    result = pdeinfer.infer(problem, ess=4000)
     assert result.trusted and result.to_dict()["model_details"]["solves interpolated near the mode"] < 10
     assert result.summary().loc["k", "mean"] == pytest.approx(mean, abs=0.06 * sd)
     assert result.summary().loc["k", "sd"] == pytest.approx(sd, rel=0.05)
@@ -84,3 +89,16 @@ def test_draws_of_a_source_share_one_factorisation(solved, monkeypatch):
     monkeypatch.setattr(Frontal, "factor", None)
     draws = np.linspace(-2, 2, 21)[:, None]
     np.testing.assert_allclose(case.values("u", np.column_stack([X, Y]), draws), draws * MODE, atol=1e-3)
+
+
+@pytest.mark.parametrize("engine", ["hmc", "pcn", "vi"])
+def test_chains_on_the_interpolant_give_the_exact_posterior_with_few_solves(engine, monkeypatch):
+    from pdeinfer.models.elements.frontal import Frontal
+
+    factor, factored = Frontal.factor, []
+    monkeypatch.setattr(Frontal, "factor", lambda *given: factored.append(1) or factor(*given))
+    problem, mean, sd = conductivity()
+    result = pdeinfer.infer(problem, engine=engine, ess=1000)
+    assert result.trusted and len(factored) < 700  # the chains alone make thousands of calls
+    assert result.summary().loc["k", "mean"] == pytest.approx(mean, abs=0.12 * sd)
+    assert result.summary().loc["k", "sd"] == pytest.approx(sd, rel=0.1)

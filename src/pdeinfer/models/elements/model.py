@@ -57,6 +57,7 @@ class Elements:
         self.centre: np.ndarray | None = None  # a typical latent vector: the mode, once it is known
         self.axes_of_region: np.ndarray | None = None  # around the centre, in which a sample is interpolated
         self.coarser: Elements | None = None  # the same latents at the lowest resolution that is roughly right
+        self.twin: Elements | None = None  # for the engines
         self.judge: Callable[[np.ndarray], list[Check]] = lambda latents: []
         self.few_draws = FEW_DRAWS  # of a call that is solved even within the region
         self._readings: dict[tuple, Reading] = {}
@@ -205,11 +206,13 @@ class Elements:
 
     @property
     def interpolated(self) -> "Elements":
-        if self._region is None or not self._interpolants.get(tuple(self.tables)):
-            return self
-        twin = object.__new__(Elements)  # it shares all that has been assembled and solved
+        return self.twin or self
+
+    def always_interpolating(self) -> "Elements | None":
+        """A twin that shares all that has been assembled and solved; None if no polynomial was found."""
+        twin = object.__new__(Elements)
         twin.__dict__ = self.__dict__ | {"few_draws": 0}
-        return twin
+        return twin if self._interpolants.get(tuple(self.tables)) else None
 
     def linearize(self, latent: np.ndarray) -> Linearization:
         if not self.few_draws and self._region is not None:

@@ -28,7 +28,7 @@ _MOST_LEVELS, _HIGHEST_ORDER = 16, 6
 # No finer model is tried than one with so many nodal values, by the number of space axes, and over all stages.
 _AFFORDABLE_DOFS, _AFFORDABLE_VALUES = (100, 40_000, 300_000, 130_000), 3e7
 _CHEAP_VALUES = 4e5  # a solve that can be repeated for many draws
-_TRIVIAL_VALUES = 3e4  # one that is not worth sparing
+_TRIVIAL_VALUES = 3e4  # one that is worth sparing only in an engine's many calls
 _DRAWS = 64
 _NEGLIGIBLE = 0.2  # of its aim: a costly estimate that was so small is not made again
 _CORRECTED_RADIUS = 8.0  # in posterior sd: the least for which a correction is worth having
@@ -115,7 +115,7 @@ class Refinement:
         model.judge = self.checks
         if model.rows and _work(model) > _TRIVIAL_VALUES:
             model.coarser = self._coarser(model)
-        if model.rows and 0 < model.size <= MOST_LATENTS and _work(model) > _TRIVIAL_VALUES:
+        if model.rows and 0 < model.size <= MOST_LATENTS:
             self._interpolate(model)
         return self.fit.posterior.model
 
@@ -143,7 +143,9 @@ class Refinement:
         model.centre_on(model.centre, RADIUS * fit.axes)
         draws = fit.gaussian.sample(np.random.default_rng(0), FEW_DRAWS + 1)
         errors = posterior.misfit(draws)[:6] - posterior.misfit(draws[:6])
-        if not np.std(errors) <= _INTERPOLATION_LIMIT:
+        if np.std(errors) <= _INTERPOLATION_LIMIT:
+            model.twin = model.always_interpolating()
+        if model.twin is None or _work(model) <= _TRIVIAL_VALUES:
             model.centre_on(model.centre)
 
     def _solvable(self, model: Elements) -> Elements:
