@@ -65,7 +65,7 @@ class Benchmark(NamedTuple):
 
 
 BENCHMARKS = {
-    "bpinn": Benchmark(bpinn, ["0.1", "0.01", "wider"], "NumPyro"),
+    "bpinn": Benchmark(bpinn, ["0.1", "0.01", "wider", "2d"], "NumPyro"),
     "transient": Benchmark(transient, ["pumping", "scratch"], "NumPyro with Diffrax"),
     "subsurface": Benchmark(subsurface, [64, 256], "hIPPYlib", "hippylib"),
     "sinker": Benchmark(sinker, [(32, 4, 1e4), (32, 16, 1e6)], "DOLFINx with PETSc", "dolfinx"),

@@ -19,9 +19,8 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from machine import ROOT, SHARED, use_one_core
 
-ROOT = Path(__file__).resolve().parents[1]
-SHARED = ROOT.parent / "shared"
 # The ESS that is asked of each model, and the peer's share of its draws.
 CASES = {
     "0.1": ({"network": 10_000, "kernel": 100_000}, 1.0),
@@ -123,9 +122,7 @@ def main():
     arguments = parser.parse_args()
     if not SHARED.is_dir():
         sys.exit(f"{SHARED} is missing")
-    os.environ |= dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
-    if hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    use_one_core()
     for case in arguments.cases or CASES:
         wanted, share = CASES[case]
         with tempfile.TemporaryDirectory() as name:

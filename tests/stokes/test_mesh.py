@@ -5,7 +5,8 @@ from hypothesis import strategies as some
 from scipy.spatial import KDTree
 
 from pdeinfer import stokes as st
-from pdeinfer.stokes import basis, threads
+from pdeinfer.reference import cube
+from pdeinfer.stokes import threads
 from pdeinfer.stokes.nodes import Nodes
 
 DOMAINS = [
@@ -30,7 +31,7 @@ def test_adapted_meshes_cover_the_domain_and_are_balanced(domain, seed):
     mesh = random_mesh(domain, seed)
     assert np.sum(0.5 ** (domain.dim * mesh.forest.levels.astype(int))) == domain.patches * domain.roots.prod()
     assert np.array_equal(mesh.forest.find(*domain.locate(mesh.centres))[0], mesh.leaves)
-    marks = mesh.positions(basis.lattice(5, domain.dim) / 4).reshape(-1, domain.dim)
+    marks = mesh.positions(cube.lattice(5, domain.dim) / 4).reshape(-1, domain.dim)
     touching = KDTree(marks).query_pairs(1e-9, output_type="ndarray") // 5**domain.dim
     assert np.abs(np.diff(mesh.levels[touching])).max() <= 1
 
@@ -42,9 +43,9 @@ def test_functions_are_continuous_across_seams_and_hanging_nodes(domain, degree,
     nodes = Nodes(mesh.forest, mesh.leaves, degree, mesh.comm)
     field = np.random.default_rng(seed).normal(size=nodes.size)
     nodes.expand(field)
-    xi = basis.lattice(7, domain.dim) / 6
+    xi = cube.lattice(7, domain.dim) / 6
     xi = xi[(xi % 1 == 0).any(axis=1)]
-    values = (field[nodes.cells] @ basis.shape_values(degree, xi).T).ravel()
+    values = (field[nodes.cells] @ cube.shape_values(degree, xi).T).ravel()
     same = KDTree(mesh.positions(xi).reshape(-1, domain.dim)).query_pairs(1e-9, output_type="ndarray")
     assert np.abs(np.diff(values[same])).max() < 1e-11
 

@@ -98,7 +98,8 @@ class Layered(Protocol):
         """The model of the inner latents, given all others.
 
         That of a `Traceable` model has `forward(inner)`, `slopes(inner)`, and `affine(slopes)`, the offset and matrix
-        of the predictions under those slopes. Else it is `Differentiable` and `NearlyAffine`, and `held` is 0.
+        of the predictions under those slopes. Else `held` is 0, and it is `Differentiable` and has `affine()`, which
+        holds near the data's fit and takes no solve.
         """
 
 
@@ -106,12 +107,6 @@ class Layered(Protocol):
 class Widenable(Layered, Protocol):
     def widened(self) -> Any:
         """A `Differentiable` model with Gaussian fields of the same prior covariance. It has `affine(slopes)` too."""
-
-
-@runtime_checkable
-class NearlyAffine(Protocol):
-    def affine(self) -> tuple[np.ndarray, np.ndarray]:
-        """An offset and a matrix that give the predictions near the data's fit, without a solve."""
 
 
 @runtime_checkable

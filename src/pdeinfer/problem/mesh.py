@@ -10,6 +10,7 @@ from pdeinfer.problem import limits
 from pdeinfer.problem.files import Arrays
 from pdeinfer.problem.messages import listing, shorten
 from pdeinfer.problem.statement import Mesh
+from pdeinfer.reference import simplex
 
 # The corners of each facet, in Gmsh's numbering.
 _FACETS = {
@@ -19,10 +20,6 @@ _FACETS = {
     "hexahedron": [(0, 1, 2, 3), (4, 5, 6, 7), (0, 1, 5, 4), (1, 2, 6, 5), (2, 3, 7, 6), (3, 0, 4, 7)],
 }
 _CORNERS = {"line": 2, "triangle": 3, "quad": 4, "tetra": 4, "hexahedron": 8}
-_SIMPLICES: dict[str, list[tuple[int, ...]]] = {
-    "quad": [(0, 1, 2), (0, 2, 3)],
-    "hexahedron": [(0, 1, 2, 6), (0, 2, 3, 6), (0, 3, 7, 6), (0, 7, 4, 6), (0, 4, 5, 6), (0, 5, 1, 6)],
-}
 UNNAMED = "unnamed"  # the part of the boundary that no group holds
 _SLACK = 0.1  # of a cell's size: a point on a curved boundary lies beyond the straight facets
 
@@ -121,10 +118,7 @@ def first_outside(mesh: Mesh, points: np.ndarray, boundary: str | None = None) -
     from scipy.spatial import KDTree
 
     elements = mesh.cells if boundary is None else mesh.boundaries[boundary]
-    kind = mesh.cell_type if boundary is None else "quad" * (elements.shape[1] == 4)
-    if kind in _SIMPLICES:
-        elements = elements[:, _SIMPLICES[kind]].reshape(-1, len(_SIMPLICES[kind][0]))
-    corners = mesh.points[elements]
+    corners = mesh.points[simplex.pieces(elements, mesh.points.shape[1] - (boundary is not None))]
     centres = corners.mean(axis=1)
     tree, reach = KDTree(centres), (1 + 4 * _SLACK) * np.linalg.norm(corners - centres[:, None], axis=2).max()
     distinct, first = np.unique(points, axis=0, return_index=True)

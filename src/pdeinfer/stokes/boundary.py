@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from . import basis
+from pdeinfer.reference import cube
+
 from .domains import Domain
 from .fields import Field, sample
 from .mesh import Mesh
@@ -142,15 +143,15 @@ def prescribed_velocity(nodes: Nodes, conditions: Mapping[str, Condition]) -> np
 def traction_load(mesh: Mesh, nodes: Nodes, conditions: Mapping[str, Condition]) -> np.ndarray:
     """The tractions integrated against the local shape functions."""
     load = np.zeros((nodes.size, nodes.dim))
-    on_face, weights = basis.tensor_rule(basis.gauss(nodes.degree + 1), nodes.dim - 1)
+    on_face, weights = cube.tensor_rule(cube.gauss(nodes.degree + 1), nodes.dim - 1)
     for side, condition in conditions.items():
         if not isinstance(condition, Traction) or condition.value is None:
             continue
         axis, end = nodes.forest.domain.sides[side]
         xi = np.insert(on_face, axis, end, axis=1)
         cells = nodes.cells[mesh.touches(side)]
-        values, corners = basis.shape_values(nodes.degree, xi), nodes.positions[cells]
-        tangents = np.einsum("qna,cni->cqai", np.delete(basis.shape_gradients(nodes.degree, xi), axis, 2), corners)
+        values, corners = cube.shape_values(nodes.degree, xi), nodes.positions[cells]
+        tangents = np.einsum("qna,cni->cqai", np.delete(cube.shape_gradients(nodes.degree, xi), axis, 2), corners)
         area = weights * np.sqrt(np.linalg.det(tangents @ tangents.swapaxes(2, 3)))
         traction = sample(f"the traction on {side!r}", condition.value, values @ corners, nodes.comm, rank=1)
         np.add.at(load, cells, values.T @ (area[..., None] * traction))

@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from . import basis, kernels, simd, sparse, threads
+from pdeinfer.reference import cube
+
+from . import kernels, simd, sparse, threads
 from .nodes import Nodes
 
 
@@ -19,11 +21,11 @@ class Quadrature:
 
     def __init__(self, nodes: Nodes) -> None:
         self.dim, self.per_axis, self.affine = nodes.dim, nodes.degree + 1, nodes.forest.domain.affine
-        self.xi, self.reference_weights = basis.tensor_rule(basis.gauss(self.per_axis), self.dim)
-        self.shape_values = basis.shape_values(nodes.degree, self.xi)
+        self.xi, self.reference_weights = cube.tensor_rule(cube.gauss(self.per_axis), self.dim)
+        self.shape_values = cube.shape_values(nodes.degree, self.xi)
         corners = nodes.positions.take(nodes.cells, axis=0)
         self.points = self.shape_values @ corners
-        gradients = basis.shape_gradients(nodes.degree, self.xi[:1] if self.affine else self.xi)
+        gradients = cube.shape_gradients(nodes.degree, self.xi[:1] if self.affine else self.xi)
         jacobian = np.tensordot(corners - corners[:, :1], gradients, (1, 1)).transpose(0, 2, 1, 3)
         self.inverse, self.volume = invert(jacobian)
         self.weights = self.volume * self.reference_weights

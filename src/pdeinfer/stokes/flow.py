@@ -6,7 +6,8 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import ArrayLike
 
-from . import basis
+from pdeinfer.reference import cube
+
 from .cells import invert
 from .domains import Domain
 from .fields import sample
@@ -69,15 +70,15 @@ class CellPoints:
 
     @cached_property
     def values(self) -> np.ndarray:
-        return basis.shape_values(self.space.degree, self.xi)
+        return cube.shape_values(self.space.degree, self.xi)
 
     @cached_property
     def modes(self) -> np.ndarray:
-        return basis.pressure_modes(self.space.degree, self.xi)
+        return cube.pressure_modes(self.space.degree, self.xi)
 
     @cached_property
     def gradients(self) -> np.ndarray:
-        reference = basis.shape_gradients(self.space.degree, self.xi)
+        reference = cube.shape_gradients(self.space.degree, self.xi)
         return reference @ invert(self.space.nodes.positions[self.nodes].swapaxes(1, 2) @ reference)[0]
 
     def velocity(self, vector: np.ndarray) -> np.ndarray:
@@ -167,7 +168,7 @@ def transfer(flow: Flow, space: Space) -> Flow:
 
 
 def _outline(domain: Domain) -> np.ndarray:
-    return domain.position(np.zeros(1, dtype=int), basis.lattice(3, domain.dim) / 2)
+    return domain.position(np.zeros(1, dtype=int), cube.lattice(3, domain.dim) / 2)
 
 
 def _fetch(flow: Flow, read: Callable[..., np.ndarray], patch: np.ndarray, t: np.ndarray) -> np.ndarray:

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from .basis import lattice
+from pdeinfer.reference.cube import lattice
+
 from .domains import Domain
 
 

@@ -6,7 +6,8 @@ from functools import cached_property
 import numpy as np
 import scipy.sparse as sp
 
-from . import basis
+from pdeinfer.reference import cube
+
 from .cells import Batches, Quadrature
 from .nodes import Nodes
 from .parallel import total
@@ -28,7 +29,7 @@ class Transfer:
         leaves, centres = coarse.forest.find(*_centres(fine))
         # A fine cell is either one of the children of the coarse cell that covers it, or that cell itself.
         child = np.where(centres[:, 0] == 0.5, 2**fine.dim, (centres > 0.5) @ 2 ** np.arange(fine.dim))
-        table = basis.shape_values(coarse.degree, np.vstack([*fine.in_parent, fine.xi]))
+        table = cube.shape_values(coarse.degree, np.vstack([*fine.in_parent, fine.xi]))
         rows = np.flatnonzero(fine.home >= 0)
         cell, local = np.divmod(fine.home[rows], len(fine.xi))
         weights = sp.csr_array(table)[child[cell] * len(fine.xi) + local].tocoo()
@@ -63,8 +64,8 @@ class Hierarchy:
     def pressure_transfer(self) -> tuple[Spread, Spread]:
         """Restriction to, and projection from, the continuous Q_1 functions, for the discontinuous pressure."""
         nodes, rule = next(t.coarse for t in self.transfers if t.coarse.degree == 1), self.quadrature
-        modes = basis.pressure_modes(self.finest.degree, rule.xi)
-        moments = sp.csr_array((modes.T * rule.reference_weights @ basis.shape_values(1, rule.xi)).round(14))
+        modes = cube.pressure_modes(self.finest.degree, rule.xi)
+        moments = sp.csr_array((modes.T * rule.reference_weights @ cube.shape_values(1, rule.xi)).round(14))
         ends = np.append(0, np.tile(np.diff(moments.indptr), len(nodes.cells)).cumsum())
         entries = np.tile(moments.data, len(nodes.cells)), nodes.cells[:, moments.indices].ravel()
         projection = sp.csr_array((*entries, ends), shape=(len(ends) - 1, nodes.size))

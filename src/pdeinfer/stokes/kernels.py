@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from . import basis
+from pdeinfer.reference import cube
+
 from .simd import Array, Emitter, Value
 
 
@@ -38,10 +39,10 @@ class _Batch:
         self.node_count, self.point_count = (degree + 1) ** dim, points**dim
         self.nodes = self.mine(nodes, self.node_count, 1)
         self.geometry = self.mine(geometry, dim + 1) if affine else self.mine(geometry, self.point_count, dim * dim + 1)
-        line = basis.gauss(points)[0]
-        self.interpolation = basis.lagrange(basis.lobatto(degree + 1)[0], line)
-        self.derivative = basis.lagrange(line, line, 1)
-        self.xi, weights = basis.tensor_rule(basis.gauss(points), dim)
+        line = cube.gauss(points)[0]
+        self.interpolation = cube.lagrange(cube.lobatto(degree + 1)[0], line)
+        self.derivative = cube.lagrange(line, line, 1)
+        self.xi, weights = cube.tensor_rule(cube.gauss(points), dim)
         self.weights = code.table(weights)
 
     def mine(self, array: Array, *shape: int) -> Array:
@@ -99,7 +100,7 @@ class _Batch:
 
     def coupling(self, i: Value, j: Value, coefficients: Array, anisotropic: bool) -> tuple[np.ndarray, Value]:
         """The block of the viscous matrix between nodes i and j, less its Laplacian; and that Laplacian."""
-        gradients = self.code.table(basis.shape_gradients(self.degree, self.xi).transpose(1, 0, 2))
+        gradients = self.code.table(cube.shape_gradients(self.degree, self.xi).transpose(1, 0, 2))
         sums = self.code.scratch(self.dim, self.dim, 2)
         for index in np.ndindex(sums.shape):
             sums[index] = 0
@@ -149,7 +150,7 @@ def stokes(
     """force += A velocity + scale B' pressure, and mass += scale B velocity: whichever of the three terms are on."""
     nodes, geometry, coefficients, cell_numbers, scale, velocity, pressure, force, mass = arrays
     cells = _Batch(code, batch, nodes, geometry, **element)
-    modes = code.table(basis.pressure_modes(cells.points - 1, cells.xi))
+    modes = code.table(cube.pressure_modes(cells.points - 1, cells.xi))
     mode_count, rows, factor = (
         modes.shape[1],
         cells.mine(cell_numbers, 1),

@@ -8,7 +8,9 @@ import numpy as np
 from mpi4py import MPI
 from numpy.typing import ArrayLike
 
-from . import basis, memory
+from pdeinfer.reference import cube
+
+from . import memory
 from .domains import Domain
 from .fields import sample
 from .forest import Forest
@@ -71,7 +73,7 @@ class Mesh:
         """Refine until no cell is wider than `size(x)` at any of its corners, edge and face centres, or centre."""
         mesh = self
         while True:
-            wanted = sample("size", size, mesh.positions(basis.lattice(3, self.dim) / 2), self.comm, positive=True)
+            wanted = sample("size", size, mesh.positions(cube.lattice(3, self.dim) / 2), self.comm, positive=True)
             too_wide = mesh.sizes > wanted.min(axis=1) * (1 + 1e-9)
             if not anywhere(self.comm, too_wide):
                 return mesh

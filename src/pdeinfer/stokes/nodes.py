@@ -5,7 +5,8 @@ from functools import cached_property
 import numpy as np
 import scipy.sparse as sp
 
-from . import basis
+from pdeinfer.reference import cube
+
 from .forest import Forest
 from .parallel import Comm, Halo, elect_owners
 from .sparse import Spread
@@ -20,7 +21,7 @@ class Nodes:
 
     def __init__(self, forest: Forest, leaves: np.ndarray, degree: int, comm: Comm) -> None:
         self.forest, self.leaves, self.degree, self.comm, self.dim = forest, leaves, degree, comm, forest.dim
-        self.xi = basis.tensor_rule(basis.lobatto(degree + 1), self.dim)[0]
+        self.xi = cube.tensor_rule(cube.lobatto(degree + 1), self.dim)[0]
         patch, corner, size = forest.boxes(leaves)
         keys, first, in_cells = np.unique(self._keys(patch, corner, size), return_index=True, return_inverse=True)
         hangs = self._hanging(corner, size).ravel()[first]
@@ -98,7 +99,7 @@ class Nodes:
         On a fine lattice, a cell's inner nodes are named by the points next to its centre.
         """
         ticks = 2 << (2 * self.degree - 4).bit_length()
-        index = basis.lattice(self.degree + 1, self.dim)
+        index = cube.lattice(self.degree + 1, self.dim)
         halves = np.where(index % self.degree, 1, 2 * index // self.degree)
         nudge = np.where(index % self.degree, 2 * index - self.degree, 0)
         cell, node = which or (np.arange(len(patch))[:, None], np.arange(len(index)))
@@ -114,7 +115,7 @@ class Nodes:
     @cached_property
     def in_parent(self) -> np.ndarray:
         """The reference coordinates in a parent of its children's nodes: shape (children, nodes, dim)."""
-        return (basis.lattice(2, self.dim)[:, None] + self.xi) / 2
+        return (cube.lattice(2, self.dim)[:, None] + self.xi) / 2
 
     def _child_number(self, corner: np.ndarray, size: np.ndarray) -> np.ndarray:
         return corner // size % 2 @ 2 ** np.arange(self.dim)
@@ -131,6 +132,6 @@ class Nodes:
         self, patch: np.ndarray, corner: np.ndarray, size: np.ndarray, local: np.ndarray
     ) -> tuple[sp.coo_array, np.ndarray]:
         """The weights of the parents' nodes at hanging nodes, and those nodes' keys."""
-        table = sp.csr_array(basis.shape_values(self.degree, self.in_parent.reshape(-1, self.dim)))
+        table = sp.csr_array(cube.shape_values(self.degree, self.in_parent.reshape(-1, self.dim)))
         weights = table[self._child_number(corner, size) * len(self.xi) + local].tocoo()
         return weights, self._keys(patch, corner - corner % (2 * size), 2 * size, (weights.row, weights.col))

@@ -5,7 +5,8 @@ from xml.etree import ElementTree
 
 import numpy as np
 
-from . import basis
+from pdeinfer.reference import cube
+
 from .fields import Field, sample
 from .solution import Solution
 
@@ -21,7 +22,7 @@ def write_vtk(path: str | Path, solution: Solution, **fields: Field) -> Path:
 
     space, flow = solution.space, solution.flow
     dim, comm = space.dim, space.comm
-    corners = basis.lattice(space.degree, dim)[:, None] + basis.lattice(2, dim)[_VTK_CORNERS[: 2**dim]]
+    corners = cube.lattice(space.degree, dim)[:, None] + cube.lattice(2, dim)[_VTK_CORNERS[: 2**dim]]
     corners = corners @ (space.degree + 1) ** np.arange(dim)
     centres = space.nodes.xi[corners].mean(axis=1)
 
@@ -30,7 +31,7 @@ def write_vtk(path: str | Path, solution: Solution, **fields: Field) -> Path:
         return values[:, corners].mean(axis=2).ravel()
 
     cell_data = {
-        "pressure": (space.modal_pressure(flow.vector) @ basis.pressure_modes(space.degree, centres).T).ravel(),
+        "pressure": (space.modal_pressure(flow.vector) @ cube.pressure_modes(space.degree, centres).T).ravel(),
         "viscosity": np.exp(in_pieces(np.log(solution.viscosity))),
         "strain_rate": in_pieces(flow.strain_rate_invariant),
         "level": np.repeat(space.mesh.levels.astype(float), len(corners)),

@@ -4,7 +4,8 @@ import copy
 
 import numpy as np
 
-from . import basis
+from pdeinfer.reference import cube
+
 from .coarse import CoarseSolver
 from .multigrid import viscous_cycle
 from .operators import Operator
@@ -44,7 +45,7 @@ class AugmentedLagrangian:
         space, rule = self.space, self.space.quadrature
         # A larger gamma saves iterations, until its rounding errors in stiff cells swamp the forces in weak ones.
         self.penalty = np.clip(1e11 / operator.contrast, 1e2, 1e6) * inverse_mass(operator)
-        table = np.einsum("qm,qna->qamn", space.modes, basis.shape_gradients(space.degree, rule.xi))
+        table = np.einsum("qm,qna->qamn", space.modes, cube.shape_gradients(space.degree, rule.xi))
         divergence = np.tensordot(rule.inverse * rule.weights[..., None, None] / operator.area, table, ((1, 2), (0, 1)))
         divergence = divergence.transpose(0, 2, 3, 1).reshape(*self.penalty.shape[:2], -1)
         extra = divergence.swapaxes(1, 2) @ self.penalty @ divergence

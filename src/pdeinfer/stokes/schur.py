@@ -5,7 +5,8 @@ from functools import partial
 import numpy as np
 import scipy.sparse as sp
 
-from . import basis
+from pdeinfer.reference import cube
+
 from .boundary import Constraints, NoSlip, Traction, Velocity, sides_with
 from .cells import pack
 from .multigrid import Cycle, Level, Smoother, assembled_cycle
@@ -39,7 +40,7 @@ class PressurePoisson:
         self.batches = space.hierarchy.batches(nodes, dtype)
         # Each node takes the weight and the Jacobian of the Gauss point next to it.
         volume = space.quadrature.volume / space.mesh.domain.length**space.dim
-        self.volumes = volume * basis.tensor_rule(basis.lobatto(space.degree + 1), space.dim)[1]
+        self.volumes = volume * cube.tensor_rule(cube.lobatto(space.degree + 1), space.dim)[1]
         mass, weighted = nodes.sum_cells(self.volumes), nodes.sum_cells(self.volumes * weight)
         plain = mass.copy()
         nodes.collect(mass)
@@ -93,7 +94,7 @@ class PressurePoisson:
         space, rule = self.space, self.space.quadrature
         lumped = self.lumped.copy()
         lumped[space.constraints.fixed] = 0
-        gradients = basis.shape_gradients(space.degree, rule.xi)
+        gradients = cube.shape_gradients(space.degree, rule.xi)
         entries = np.einsum("q,qm,qna->anm", rule.reference_weights, space.modes, gradients) ** 2
         metric = np.einsum("cqai,cqai,cq->ca", rule.inverse, rule.inverse, (rule.volume / self.operator.area) ** 2)
         return np.einsum(

@@ -173,7 +173,9 @@ def _trace(_typing: Any, recipe: Any, batch: Any, arrays: Any) -> Any:
 @cache
 def _source_digest() -> bytes:
     """Numba sees only this file change, but the machine code depends on the traced modules too."""
-    return hashlib.sha256(b"".join((files(__package__) / f).read_bytes() for f in ("kernels.py", "basis.py"))).digest()
+    return hashlib.sha256(
+        b"".join((files("pdeinfer") / f).read_bytes() for f in ("stokes/kernels.py", "reference/cube.py"))
+    ).digest()
 
 
 @cache

@@ -6,7 +6,9 @@ from itertools import combinations
 
 import numpy as np
 
-from . import basis, kernels
+from pdeinfer.reference import cube
+
+from . import kernels
 from .boundary import Condition, Constraints, Traction, sides_with
 from .cells import Batches, Quadrature, pack
 from .hierarchy import Hierarchy
@@ -38,7 +40,7 @@ class Space:
         self.nodes = Nodes(mesh.forest, mesh.leaves, degree, mesh.comm)
         self.quadrature = Quadrature(self.nodes)
         self.constraints = Constraints.of_velocity(self.nodes, conditions)
-        self.modes = basis.pressure_modes(degree, self.quadrature.xi)
+        self.modes = cube.pressure_modes(degree, self.quadrature.xi)
         self.pressure_size = len(mesh.leaves) * self.modes.shape[1]
         self.size, self.owned = (self.pressure_size + n for n in (self.constraints.size, self.constraints.owned))
         self.unknowns = int(total(self.comm, self.owned))

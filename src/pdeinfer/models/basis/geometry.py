@@ -8,12 +8,7 @@ import numpy as np
 from scipy import special
 
 from pdeinfer.problem.statement import Axis, Domain, Mesh, Side
-
-# Each cell or facet as simplices, by its dimension and number of vertices (Gmsh's order).
-_SIMPLICES: dict[tuple[int, int], list[tuple[int, ...]]] = {
-    (2, 4): [(0, 1, 2), (0, 2, 3)],
-    (3, 8): [(0, 1, 2, 6), (0, 2, 3, 6), (0, 3, 7, 6), (0, 7, 4, 6), (0, 4, 5, 6), (0, 5, 1, 6)],
-}
+from pdeinfer.reference import simplex
 
 
 def quadrature(
@@ -63,18 +58,12 @@ def _point(position: float) -> tuple[np.ndarray, np.ndarray]:
 def _scatter(mesh: Mesh, counts: Sequence[int], side: Side | None) -> tuple[np.ndarray, np.ndarray]:
     """Points spread evenly over the cells or over one side's facets."""
     dimension = len(counts) - (side is not None)
-    corners = mesh.points[_simplices(mesh.cells if side is None else mesh.boundaries[side.name], dimension)]
-    edges = corners[:, 1:] - corners[:, :1]
-    sizes = np.sqrt(np.abs(np.linalg.det(edges @ edges.transpose(0, 2, 1))))
+    corners = mesh.points[simplex.pieces(mesh.cells if side is None else mesh.boundaries[side.name], dimension)]
+    sizes = simplex.sizes(corners)
     count = 2 * math.prod(counts) if side is None else 8 * math.prod(sorted(counts)[1:])
     chosen = np.searchsorted(np.cumsum(sizes) / sizes.sum(), (np.arange(count) + 0.5) / count)
     shares = np.random.default_rng(count).dirichlet(np.ones(dimension + 1), count)
     return np.einsum("pc,pcx->px", shares, corners[chosen]), np.full(count, 1 / count)
-
-
-def _simplices(vertices: np.ndarray, dimension: int) -> np.ndarray:
-    split = _SIMPLICES.get((dimension, vertices.shape[1]))
-    return vertices if split is None else vertices[:, np.array(split)].reshape(-1, dimension + 1)
 
 
 def normals(mesh: Mesh, side: Side, points: np.ndarray) -> np.ndarray:
@@ -83,7 +72,7 @@ def normals(mesh: Mesh, side: Side, points: np.ndarray) -> np.ndarray:
     from scipy.spatial import KDTree
 
     dimension = mesh.points.shape[1]
-    facets = _simplices(mesh.boundaries[side.name], dimension - 1)
+    facets = simplex.pieces(mesh.boundaries[side.name], dimension - 1)
     corners = mesh.points[facets]
     normal = np.linalg.svd(corners[:, 1:] - corners[:, :1])[2][:, -1]
 

@@ -5,9 +5,9 @@ from functools import lru_cache
 
 import numpy as np
 
-from pdeinfer.models.elements.reference import CELL_TYPES, Element
 from pdeinfer.models.elements.symbols import Unsupported
 from pdeinfer.problem.statement import Domain, Mesh
+from pdeinfer.reference.element import CELL_TYPES, Element
 
 
 def vertex_tags(mesh: Mesh) -> np.ndarray:

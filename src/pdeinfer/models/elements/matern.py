@@ -13,6 +13,7 @@ from scipy import sparse
 
 from pdeinfer.errors import InputError
 from pdeinfer.problem.statement import Unknown
+from pdeinfer.reference.cube import lagrange
 
 _PADDING, _GROWTH = 2.5, 1.5  # in correlation lengths; from one cell to the next
 _CELLS_PER_LENGTH = 4
@@ -145,5 +146,5 @@ def _stencil(
     first = np.floor(position).astype(np.int32) - degree // 2
     first = first if periodic else np.clip(first, 0, count - 1 - degree)
     offsets = np.arange(degree + 1, dtype=np.int32)
-    polynomials = np.polynomial.polynomial.polyder(np.linalg.inv(np.vander(offsets, increasing=True)), order)
-    return (first[:, None] + offsets) % count, np.vander(position - first, len(polynomials), True) @ polynomials
+    span = max(degree, 1)
+    return (first[:, None] + offsets) % count, lagrange(offsets / span, (position - first) / span, order) / span**order

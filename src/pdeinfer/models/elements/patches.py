@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from scipy import sparse
 
-from pdeinfer.models.elements.reference import Element
 from pdeinfer.models.elements.spaces import Space
 from pdeinfer.problem.statement import Side
+from pdeinfer.reference.element import Element
 
 _NODE = Element(0, 1)
 

@@ -10,8 +10,8 @@ import numpy as np
 from scipy import sparse
 
 from pdeinfer.models.elements.facets import corners_of, facets_of, vertex_tags
-from pdeinfer.models.elements.reference import Element
 from pdeinfer.problem.statement import Axis, Mesh, Side
+from pdeinfer.reference.element import Element
 
 _OUTSIDE = 0.25  # of a cell: a curved boundary bulges past its straight facets
 _INSIDE = 1e-9

@@ -8,7 +8,7 @@ from numpy.polynomial import legendre
 
 def lattice(count: int, dim: int) -> np.ndarray:
     """All multi-indices below `count`, shaped (count^dim, dim)."""
-    return np.indices((count,) * dim).reshape(dim, -1)[::-1].T
+    return np.indices((count,) * dim).reshape(dim, count**dim)[::-1].T
 
 
 @cache
@@ -19,7 +19,7 @@ def gauss(count: int) -> tuple[np.ndarray, np.ndarray]:
 
 @cache
 def lobatto(count: int) -> tuple[np.ndarray, np.ndarray]:
-    """Gauss-Lobatto points, which are the velocity nodes, and their weights."""
+    """Gauss-Lobatto points, which are the elements' nodes, and their weights."""
     top = legendre.Legendre.basis(count - 1)
     points = np.concatenate([[-1], np.sort(top.deriv().roots().real), [1]])
     points = (points - points[::-1]) / 2
@@ -34,22 +34,23 @@ def tensor_rule(rule: tuple[np.ndarray, np.ndarray], dim: int) -> tuple[np.ndarr
 def lagrange(nodes: np.ndarray, x: np.ndarray, derivative: int = 0) -> np.ndarray:
     """The Lagrange polynomials of `nodes` at `x`, along a new last axis. Zeros and ones are exact."""
     coefficients = np.linalg.inv(legendre.legvander(2 * nodes - 1, len(nodes) - 1))
-    table = legendre.legvander(2 * x - 1, len(nodes) - 1 - derivative) @ legendre.legder(coefficients, derivative, 2)
+    coefficients = legendre.legder(coefficients, derivative, 2)
+    table = legendre.legvander(2 * x - 1, len(coefficients) - 1) @ coefficients
     return np.where(np.abs(table - np.rint(table)) < 1e-13, np.rint(table), table)
 
 
-def shape_values(degree: int, xi: np.ndarray, along: int | None = None) -> np.ndarray:
-    """The Q_degree shape functions, or their derivatives `along` an axis, at points (n, dim): shape (n, nodes)."""
+def shape_values(degree: int, xi: np.ndarray, along: tuple[int, ...] = ()) -> np.ndarray:
+    """The Q_degree shape functions, differentiated once `along` each of these axes, at points (n, dim): (n, nodes)."""
     values = np.ones((len(xi), 1))
     for axis in range(xi.shape[1]):
-        factor = lagrange(lobatto(degree + 1)[0], xi[:, axis], int(axis == along))
+        factor = lagrange(lobatto(degree + 1)[0], xi[:, axis], along.count(axis))
         values = (factor[:, :, None] * values[:, None, :]).reshape(len(xi), (degree + 1) ** (axis + 1))
     return values
 
 
 def shape_gradients(degree: int, xi: np.ndarray) -> np.ndarray:
     """Shape (n, nodes, dim)."""
-    return np.stack([shape_values(degree, xi, axis) for axis in range(xi.shape[1])], axis=-1)
+    return np.stack([shape_values(degree, xi, (axis,)) for axis in range(xi.shape[1])], axis=-1)
 
 
 def pressure_modes(degree: int, xi: np.ndarray) -> np.ndarray:

@@ -7,6 +7,8 @@ from functools import cached_property
 
 import numpy as np
 
+from pdeinfer.reference import cube, simplex
+
 # meshio's name -> whether it is a simplex, and its vertices in the order of `Element.lattice`.
 CELL_TYPES = {
     "line": (False, [0, 1]),
@@ -31,8 +33,7 @@ class Element:
 
     @cached_property
     def nodes(self) -> np.ndarray:
-        even = self.lattice / self.order
-        return even if self.simplex or self.order < 3 else (1 - np.cos(np.pi * even)) / 2
+        return self.lattice / self.order if self.simplex else cube.lobatto(self.order + 1)[0][self.lattice]
 
     @cached_property
     def corners(self) -> "Element":
@@ -45,7 +46,12 @@ class Element:
 
     def tabulate(self, points: np.ndarray, along: tuple[int, ...] = ()) -> np.ndarray:
         """(..., dimension) -> (..., nodes): the basis, differentiated once along each of the given axes."""
-        return self._monomials(points, along) @ self._coefficients
+        if self.simplex:
+            return self._monomials(points, along) @ self._coefficients
+        # Here the last axis varies fastest.
+        flat = points.reshape(math.prod(points.shape[:-1]), self.dimension)[:, ::-1]
+        values = cube.shape_values(self.order, flat, tuple(self.dimension - 1 - axis for axis in along))
+        return values.reshape(*points.shape[:-1], len(self.lattice))
 
     def _monomials(self, points: np.ndarray, along: tuple[int, ...]) -> np.ndarray:
         values = np.ones((*points.shape[:-1], len(self.lattice)))
@@ -56,17 +62,10 @@ class Element:
         return values
 
     def quadrature(self) -> tuple[np.ndarray, np.ndarray]:
-        """Points and weights that are exact for degree 2 * order + 1; on a simplex, collapsed from the cube."""
-        from scipy.special import roots_jacobi
-
-        points, weights = np.zeros((1, 0)), np.ones(1)
-        for axis in range(self.dimension):
-            power = axis * self.simplex
-            roots, masses = roots_jacobi(self.order + 1, power, 0)
-            new = np.repeat((roots + 1) / 2, len(points))[:, None]
-            points = np.hstack([np.tile(points, (len(roots), 1)) * (1 - new * self.simplex), new])
-            weights = np.outer(masses / 2 ** (power + 1), weights).ravel()
-        return points, weights
+        """Points and weights that are exact for degree 2 * order + 1."""
+        if self.simplex:
+            return simplex.gauss(self.order + 1, self.dimension)
+        return cube.tensor_rule(cube.gauss(self.order + 1), self.dimension)
 
     @cached_property
     def facet_normals(self) -> np.ndarray:

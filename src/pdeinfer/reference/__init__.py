@@ -1,0 +1,1 @@
+"""Reference cells with their polynomials and quadrature rules, for every part that works on a mesh."""
