@@ -247,3 +247,36 @@ def test_a_mesh_with_a_flux_condition(tmp_path):
     latents = np.random.default_rng(0).standard_normal((4, model.size))
     (values,) = model.evaluate(latents, [Request(Field("u"), np.array([[1.5, 0.05], [1.2, 0.8]]))])
     np.testing.assert_allclose(values.mean(axis=0), [0.075, 0.96], atol=0.02)
+
+
+def test_an_unstable_front_does_not_widen_its_diffusivity(tmp_path):
+    """Growth ahead of a front magnifies what the equations miss there."""
+    file = pdeinfer.copy_example("predator-prey", tmp_path / "problem")
+    pdeinfer.simulate(pdeinfer.load(file)).save(tmp_path / "data")
+    problem = pdeinfer.load(file, tmp_path / "data")
+    kernel, elements = (pdeinfer.infer(problem, model=model) for model in ("kernel", "elements"))
+    assert kernel.trusted and elements.trusted
+    ours, exact = kernel.summary(), elements.summary()
+    np.testing.assert_allclose(ours["sd"], exact["sd"], rtol=0.2)
+    assert (abs(ours["mean"] - exact["mean"]) < 0.35 * exact["sd"]).all()
+
+
+def test_a_network_too_large_to_solve_holds_its_hidden_weights_and_is_not_trusted(tmp_path, monkeypatch):
+    from pdeinfer.models.basis import manner
+
+    monkeypatch.setattr(manner, "SMALL", 0)
+    monkeypatch.setattr(manner, "_solves_at", lambda *given: False)
+    x = np.linspace(0.1, 0.9, 9)
+    problem = pdeinfer.Problem(
+        fields=["u"],
+        equations=["lap(u) = -a*pi^2*sin(pi*x)"],
+        domain={"x": [0, 1]},
+        boundary={"all": "u = 0"},
+        unknowns={"a": "Normal(0, 10)"},
+        data=[{"table": {"x": x, "value": 2 * np.sin(PI * x)}, "noise": 0.1}],
+    )
+    result = pdeinfer.infer(problem, model="network")
+    assert not result.trusted and "held" in result.to_dict()["model_details"]["hidden weights"]
+    assert result.summary().loc["a", ["mean", "sd"]].tolist() == pytest.approx([2, 0.1 / 5**0.5], abs=0.006)
+    result.save(tmp_path)
+    np.testing.assert_allclose(pdeinfer.load_result(tmp_path).predict("u", x=[0.3]), result.predict("u", x=[0.3]))

@@ -14,7 +14,15 @@ from pdeinfer.models.basis.fitting import Estimate, first_estimate
 from pdeinfer.models.basis.growth import grown_degrees
 from pdeinfer.models.basis.residuals import residual_check
 from pdeinfer.models.basis.scales import Scales, guess
-from pdeinfer.models.basis.shifts import UNSETTLED, Shift, inner_probes, largest_shift, resolution_check, rival_check
+from pdeinfer.models.basis.shifts import (
+    UNSETTLED,
+    WIDTH_LIMIT,
+    Shift,
+    inner_probes,
+    largest_shift,
+    resolution_check,
+    rival_check,
+)
 from pdeinfer.models.basis.sites import Site
 from pdeinfer.models.basis.solver import SMALL
 from pdeinfer.models.basis.tuning import tuned
@@ -34,7 +42,7 @@ _RETUNED_AT = 1500
 # Up to so many coefficients the finer of two bases that agree is used. A network refactorises for each draw.
 _CHEAP = {"kernel": SMALL, "network": 350}
 _FIRST_COEFFICIENTS = 320
-_TOLERANCES = (1e-5, 3e-3)
+_TOLERANCES, _TIGHTER = (1e-5, 3e-3), 64
 _RESTARTS, _TUNING_ROUNDS = 3, 3
 
 
@@ -70,8 +78,24 @@ class Task:
                 scales, estimate = self.tuned(estimate, tuning, scales, degrees)
                 estimate = estimate.on(family(scales, degrees), self.collocation(degrees, estimate)).settled()
         coarse, fine, check = self.refined(estimate, partial(family, scales), MOST_COEFFICIENTS)
+        if check.passed and (tight := self._tightened(coarse)):
+            coarse, fine, check = self.refined(tight, partial(family, scales), MOST_COEFFICIENTS)
         checks = [check, *(rival_check(estimates) if self.statement.equations else [])]
         return fine if fine.model.basis.size <= _CHEAP[self.kind] else coarse, checks
+
+    def _tightened(self, estimate: Estimate) -> Estimate | None:
+        """With a far smaller tolerance, if that narrows an unknown much.
+
+        Where the dynamics are unstable they magnify what the equations miss, and halving the tolerance hardly shows it.
+        """
+        if not self.square or not self.statement.unknowns or not self.statement.tables or self.stop():
+            return None
+        collocation = estimate.model.collocation
+        tight = estimate.on(estimate.model.basis, replace(collocation, tolerance=collocation.tolerance / _TIGHTER))
+        if not np.max(np.log(estimate.unknowns.sd / tight.unknowns.sd)) > WIDTH_LIMIT:
+            return None
+        tight = tight.settled()
+        return tight if tight.nonlinearity < UNSETTLED else None
 
     def degrees(self, scales: Scales) -> Degrees:
         """A first, small number of modes along each axis, shared out by the length scales."""

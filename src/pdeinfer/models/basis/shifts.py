@@ -14,6 +14,7 @@ from pdeinfer.posterior.outputs import probe_points
 from pdeinfer.problem.statement import Statement
 
 UNSETTLED = 3.0  # the nonlinearity, in posterior sd, past which a fit is no guide
+WIDTH_LIMIT = 0.25  # of the change of an unknown's sd, under exact equations
 _FIELD_FLOOR = 0.003  # of a field's amplitude: differences below it do not count
 _RIVAL = 7.0  # in log evidence
 
@@ -39,7 +40,7 @@ def largest_shift(coarse: Estimate, fine: Estimate) -> Shift:
 
 def _shifts(coarse: Estimate, fine: Estimate) -> Iterator[Shift]:
     statement = fine.model.statement
-    limit, field_limit, width_limit = (0.3, 0.5, 0.25) if statement.equations else (0.1, 0.1, 0.04)
+    limit, field_limit, width_limit = (0.3, 0.5, WIDTH_LIMIT) if statement.equations else (0.1, 0.1, 0.04)
     for unknown, mean, sd, other_mean, other_sd in zip(
         statement.unknowns, *coarse.unknowns, *fine.unknowns, strict=True
     ):
