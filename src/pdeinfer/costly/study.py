@@ -89,7 +89,8 @@ def _sampled(emulated: Posterior, settings: EngineSettings, run: _SharedRun, eng
 def _checkpointed(journal: Journal, checkpoint: Checkpoint | None) -> Iterator[None]:
     """The run is the same each time, so with its solves at hand it is soon back where it stopped."""
     if checkpoint is not None:
-        journal.entries.update(ranks.agreed(checkpoint.load(_KEY) if ranks.is_first() else None) or {})
+        kept = ranks.agreed(checkpoint.load(_KEY) if ranks.is_first() else None)
+        journal.entries.update(kept or {})
     if checkpoint is None or not ranks.is_first():
         yield
         return

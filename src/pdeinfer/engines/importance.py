@@ -17,6 +17,7 @@ PARETO_LIMIT = 0.7
 _COMFORTABLE_K = 0.5  # nearer the limit, the estimate is confirmed on more draws
 _PILOT = 256
 _FEWEST = 1024  # for a usable Pareto fit
+_LATE_DRAWS = 400  # reported once the time is up, since each may take a solve
 _MOST_NUMBERS = 4e7
 _ADVICE = 'The approximation is too far from the posterior. Use engine = "auto" or "hmc".'
 
@@ -157,7 +158,7 @@ def judged(engine: str, posterior: Posterior, weighted: Weighted, unweighted: Pr
         return weighted.draws(engine, run)
     if not isinstance(unweighted, np.ndarray):
         count = min(max(run.ess, 1000), max(100, int(_MOST_NUMBERS / 2 / max(posterior.size, 1))))
-        unweighted = unweighted.sample(run.rng(32), count)
+        unweighted = unweighted.sample(run.rng(32), min(count, _LATE_DRAWS) if run.out_of_time else count)
     checks = weighted.checks(run)
     return Draws(engine, unweighted[None], checks, details=weighted.details(), interrupted=weighted.interrupted)
 

@@ -74,7 +74,7 @@ class Transport:
 
     def _sweeps(self, state: _State, rng: np.random.Generator, gains: np.ndarray) -> tuple[_State, np.ndarray, Stats]:
         (outer, chain, log_reach), sampler = state, self._given(state.outer)
-        latents, rows = [], []
+        latents, rows = list[np.ndarray](), list[Stats]()
         for gain in gains:
             reach = np.exp(log_reach)
             if not latents or reach < _FREE_REACH:

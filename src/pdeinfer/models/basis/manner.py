@@ -6,14 +6,16 @@ from pdeinfer.models.basis.fitting import Estimate
 from pdeinfer.models.basis.solver import SMALL, Manner
 from pdeinfer.posterior.checks import Check
 
+_CHEAP_ENTRIES = 3e6  # of the equations' Jacobian: beyond, a result that has failed a check is not worth its solves
+
 
 def manner_for(estimate: Estimate, checks: list[Check]) -> tuple[Manner, list[Check]]:
     """Also the model's `checks`, with one more if the equations are not solved in full."""
-    size = estimate.model.basis.size
-    if size <= SMALL:
+    size, resolved = estimate.model.basis.size, all(check.passed for check in checks)
+    if size <= SMALL and (resolved or size * estimate.model.equations.rows <= _CHEAP_ENTRIES):
         frozen = not len(estimate.unknowns.mean) or _solves_at(estimate, 3.5)
         return Manner.FROZEN if frozen else Manner.MOVING, checks
-    if all(check.passed for check in checks) and _solves_at(estimate, 2.5):
+    if resolved and _solves_at(estimate, 2.5):
         return Manner.FROZEN, checks
     detail = f"linearised about the fit, as solving for {size} coefficients at each draw would take too long"
     advice = 'State the missing conditions or narrow the priors, or use model = "elements".'

@@ -198,7 +198,7 @@ class Task:
     ) -> tuple[Estimate, Estimate, Check]:
         """The first discretisation that a finer one agrees with, that finer one, and the check."""
         coarse = fine = estimate
-        shift = Shift(np.inf, "no finer basis could be tried")
+        shift: Shift | None = None
         while not (self.stop() and fine is not estimate) and (degrees := grown_degrees(coarse, most)):
             self.progress(f"trying {math.prod(degrees)} modes", None)
             collocation = coarse.model.collocation

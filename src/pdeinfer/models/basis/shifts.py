@@ -26,7 +26,10 @@ class Shift(NamedTuple):
     detail: str
 
 
-def resolution_check(statement: Statement, shift: Shift) -> Check:
+def resolution_check(statement: Statement, shift: Shift | None) -> Check:
+    if shift is None:
+        detail, advice = "no richer basis could be tried", 'Raise --max-time, or use model = "elements".'
+        return Check("resolution" if statement.equations else "truncation", False, detail, advice)
     if not statement.equations:
         advice = "Use the network model, or a smoother kernel."
         return Check("truncation", shift.excess <= 1, f"a richer basis moves {shift.detail}", advice)
