@@ -1,7 +1,4 @@
-"""Frozen dataclasses that JAX can take as arguments.
-
-Equinox's modules would do, but they wrap every method as it is looked up, which doubled the time of host loops.
-"""
+"""Frozen dataclasses that JAX can take as arguments, and whose methods cost a host loop nothing to look up."""
 
 from dataclasses import dataclass, field
 from typing import Any, dataclass_transform

@@ -1,6 +1,7 @@
 """Choosing and restoring the network model."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import cast
 
 import numpy as np
@@ -42,7 +43,9 @@ def build(
         architecture = standard if tuning is None else Architecture.of(statement, hidden, basis.correction.scales)
         manner, checks = manner_for(estimate, checks)
         network = SolvingNetwork(architecture, basis.correction, model.collocation, model.reference, manner, checks)
-        return network.with_hidden_held() if manner == Manner.LINEARISED else network  # which is never trusted
+        if manner == Manner.LINEARISED:  # which is never trusted
+            return replace(network.with_hidden_held(), fit=estimate.latent)
+        return network
     if tuning is None:
         return _free(statement, settings, standard)
     degrees = task.degrees(task.first_scales)
