@@ -16,9 +16,8 @@ from pdeinfer.errors import InputError
 from pdeinfer.models.basis.scales import guess
 from pdeinfer.models.layers.architecture import Architecture
 from pdeinfer.models.network.free import Network
-from pdeinfer.models.network.training import Training
+from pdeinfer.models.network.training import Conditioned, Training
 from pdeinfer.posterior.checks import Check
-from pdeinfer.posterior.curvature import DenseJacobian
 from pdeinfer.posterior.linearised import Linearised
 from pdeinfer.posterior.model import Linearization, Request
 from pdeinfer.posterior.noise import Noise
@@ -45,21 +44,15 @@ def build(
     progress: Progress,
     stop: Callable[[], bool],
 ) -> "Trained":
-    network, count = untrained(statement, settings), len(statement.unknowns)
+    network = untrained(statement, settings)
     if network.size > MOST_WEIGHTS:
         raise InputError(
             f"model.hidden: {network.size:,} weights is above the limit of {MOST_WEIGHTS:,} for training on equations"
         )
     training = Training(statement, network, noise)
     training.run(progress, stop)
-    point, (residual, jacobian) = training.latent, training.linearised_equations()
-    by_weights = jacobian[:, count:]
-    padding = np.zeros((max(0, by_weights.shape[1] - len(residual)), by_weights.shape[1]))  # for parameter space
-    root = DenseJacobian(np.vstack([by_weights, padding]) if len(padding) else by_weights).factor()
-    pulls = np.column_stack([residual @ by_weights + point[count:], by_weights.T @ jacobian[:, :count]])
-    moves = -linalg.cho_solve((root, False), pulls)
     return Trained(
-        network, point, moves[:, 0], moves[:, 1:], root, training.tolerances / training.equations.prior_sizes
+        network, training.latent, *training.conditioned(), training.tolerances / training.equations.prior_sizes
     )
 
 
@@ -132,6 +125,4 @@ class Trained:
         """The trained network's predictions, and their Jacobian in the latents."""
         linear = self.network.linearize(self.point)
         assert linear.jacobian is not None
-        by_unknowns, by_weights = np.split(linear.jacobian(), [self._count], axis=1)
-        by_white = linalg.solve_triangular(self.root, by_weights.T, trans="T", check_finite=False).T
-        return linear.value, np.hstack([by_unknowns + by_weights @ self.by_unknowns, by_white])
+        return linear.value, Conditioned(self.shift, self.by_unknowns, self.root).by_latents(linear.jacobian())

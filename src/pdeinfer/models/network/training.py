@@ -1,4 +1,4 @@
-"""Fits all of a network's weights to data and exact equations together, by Gauss-Newton in stages.
+"""Fits a network's weights to data and exact equations together, by Gauss-Newton in stages. The unknowns move between.
 
 Each stage draws new collocation points, and weighs every equation by the residual that it has there. So the tolerance
 follows what the network can do, and the first stages, which need only some of the rows, are cheap.
@@ -6,17 +6,20 @@ follows what the network can do, and the first stages, which need only some of t
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
+from scipy import linalg
 
 from pdeinfer.errors import InferenceError
 from pdeinfer.models.basis.geometry import quadrature
-from pdeinfer.models.basis.scales import rms
+from pdeinfer.models.basis.scales import rms, terms_of
 from pdeinfer.models.basis.sites import Site
 from pdeinfer.models.network.free import Network, Rows
 from pdeinfer.posterior.bfgs import bfgs
+from pdeinfer.posterior.curvature import DenseJacobian
 from pdeinfer.posterior.least_squares import Fit, minimise
 from pdeinfer.posterior.noise import Noise
 from pdeinfer.posterior.posterior import Posterior
@@ -28,7 +31,9 @@ from pdeinfer.progress import Progress
 _STEPS = 7  # a stage
 _LEVELS = ((1, 9), (3, 4))  # rows of data and of equations for each weight, and the most stages with so many
 _POINTS = 300  # in the interior, in one call of compiled code
-_TIGHTEST = 1e-4  # of the residual that a draw of the prior has
+_TIGHTEST = 1e-4  # of the size of an equation
+_TERMS = 10  # that size is a prior draw's residual, and at most so many times the fit's largest term
+_MUTE = 0.3  # of that term: the tolerance above which the unknowns wait
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +73,15 @@ class Equations:
         """The root mean square of each equation."""
         return np.array([rms(part) for part in np.split(np.array(residuals), np.cumsum(self.lengths)[:-1], axis=1)])
 
+    def largest_terms(self, latent: np.ndarray) -> np.ndarray:
+        """The root mean square of each equation's largest term; infinite if it has only one, which is to vanish."""
+        sizes = []
+        for site in self.sites(np.random.default_rng(0)):
+            for terms in map(terms_of, site.expressions):
+                values = self.rows([replace(site, expressions=tuple(terms))]).forward(latent).reshape(len(terms), -1)
+                sizes.append(max(map(rms, values)) if len(terms) > 1 else np.inf)
+        return np.array(sizes)
+
     @cached_property
     def prior_sizes(self) -> np.ndarray:
         rng = np.random.default_rng(0)
@@ -75,6 +89,20 @@ class Equations:
         draws[:, : len(self.statement.unknowns)] *= 0.3
         sizes = self.sizes([rows.forward(draw) for draw in draws])
         return np.where(sizes > 0, sizes, 1.0)
+
+
+class Conditioned(NamedTuple):
+    """The weights' prior given the equations, as a move: shift + by_unknowns @ (their move) + root^-1 @ white."""
+
+    shift: np.ndarray
+    by_unknowns: np.ndarray
+    root: np.ndarray
+
+    def by_latents(self, jacobian: np.ndarray) -> np.ndarray:
+        """From a Jacobian in unknowns and weights to that in unknowns and white."""
+        by_unknowns, by_weights = np.split(jacobian, [self.by_unknowns.shape[1]], axis=1)
+        by_white = linalg.solve_triangular(self.root, by_weights.T, trans="T", check_finite=False).T
+        return np.hstack([by_unknowns + by_weights @ self.by_unknowns, by_white])
 
 
 class Training:
@@ -96,16 +124,36 @@ class Training:
             data, height = self._data(rows), np.inf
             for stage in range(most):
                 progress("training the network", self.stages / sum(count for _, count in _LEVELS))
-                before, height = height, self._stage(data, rows, stop)
+                before, height = height, self._stage(data, rows, stop, patient=rows_a_weight == 1)
                 if stage > 1 and abs(before - height) < 0.03:
                     break
 
-    def linearised_equations(self) -> tuple[np.ndarray, np.ndarray]:
-        """The last stage's weighted residuals, and their Jacobian."""
+    def conditioned(self) -> Conditioned:
+        """On the last stage's equations, linearised."""
         linear = [rows.linearize(self.latent) for rows in self.chunks]
         weights = np.tile(np.repeat(1 / self.tolerances, self.equations.lengths), len(linear))
         jacobian = np.vstack([each.jacobian() for each in linear if each.jacobian])
-        return weights * np.concatenate([each.value for each in linear]), weights[:, None] * jacobian
+        residual, count = weights * np.concatenate([each.value for each in linear]), len(self.statement.unknowns)
+        by_unknowns, by_weights = np.split(weights[:, None] * jacobian, [count], axis=1)
+        padding = np.zeros((max(0, by_weights.shape[1] - len(residual)), by_weights.shape[1]))  # for parameter space
+        root = DenseJacobian(np.vstack([by_weights, padding]) if len(padding) else by_weights).factor()
+        pulls = np.column_stack([residual @ by_weights + self.latent[count:], by_weights.T @ by_unknowns])
+        moves = -linalg.cho_solve((root, False), pulls)
+        return Conditioned(moves[:, 0], moves[:, 1:], root)
+
+    def _move_unknowns(self, data: Posterior) -> None:
+        """By the data alone. Fitted to the residuals too, coefficients would shrink to hide the network's errors."""
+        prior, linear, count = self.conditioned(), data.linearize(self.latent), len(self.statement.unknowns)
+        assert linear.jacobian is not None
+        jacobian = linear.jacobian()
+        rows = np.vstack(
+            [prior.by_latents(jacobian).T, linear.value + jacobian[:, count:] @ prior.shift - data.noise.observed]
+        )
+        white = data.noise.whiten(rows, linear.value, self.noise_latent)
+        offset = np.pad(self.latent[:count], (0, len(prior.shift)))
+        step = DenseJacobian(white[:-1].T).step(white[-1], offset, 1.0)[0][:count]
+        if np.isfinite(step).all():
+            self.latent = self.latent + np.pad(step / max(np.abs(step).max(), 1.0), (0, len(prior.shift)))
 
     def _data(self, rows: int) -> Posterior:
         """With about so many rows, if there are far more."""
@@ -118,7 +166,7 @@ class Training:
         ]
         return Posterior(statement, self.network.on(tables), self.noise.on(tables))
 
-    def _stage(self, data: Posterior, rows: int, stop: Callable[[], bool]) -> float:
+    def _stage(self, data: Posterior, rows: int, stop: Callable[[], bool], *, patient: bool) -> float:
         """Returns the logarithm of how far data and equations were missed at its start."""
         equations, noise = self.equations, data.noise
         self.chunks = [
@@ -127,11 +175,20 @@ class Training:
         inflation, unexplained = self._fit_noise(data)
         achieved = equations.sizes([chunk.forward(self.latent) for chunk in self.chunks])
         # While the data are missed, the equations stay loose: else a constant field would satisfy them for good.
-        floor = max(0.05 * unexplained, _TIGHTEST) * equations.prior_sizes
+        sizes, terms = equations.prior_sizes, equations.largest_terms(self.latent)
+        if inflation == 1:  # a prior draw's high derivatives can be thousands of times the solution's
+            sizes = np.minimum(sizes, _TERMS * terms)
+        # An equation that could be held much more closely, and is missed by as much as its terms, says nothing yet.
+        mute = (achieved < self.tolerances / 2) & (self.tolerances > _MUTE * terms)
+        floor = max(0.05 * unexplained, _TIGHTEST) * sizes
         self.tolerances = np.maximum(np.clip(achieved, self.tolerances / 3, 2 * self.tolerances), floor)
-        weights = np.repeat(1 / self.tolerances, equations.lengths)
+        weights, count = np.repeat(1 / self.tolerances, equations.lengths), len(self.statement.unknowns)
+        if count and inflation == 1 and not (patient and mute.any()) and not stop():
+            self._move_unknowns(data)
+        unknowns = self.latent[:count]
 
-        def linearise(latent: np.ndarray) -> Fit:
+        def linearise(own: np.ndarray) -> Fit:
+            latent = np.append(unknowns, own)
             fitted, held = data.linearize(latent), [chunk.linearize(latent) for chunk in self.chunks]
 
             def white(vectors: np.ndarray) -> np.ndarray:
@@ -139,7 +196,7 @@ class Training:
 
             def jacobian() -> np.ndarray:
                 first, *others = (each.jacobian() for each in (fitted, *held) if each.jacobian)
-                return np.vstack([white(first.T).T, *(weights[:, None] * other for other in others)])
+                return np.vstack([white(first.T).T, *(weights[:, None] * other for other in others)])[:, count:]
 
             return Fit(
                 np.concatenate([white(fitted.value - noise.observed), *(weights * h.value for h in held)]), jacobian
@@ -147,13 +204,19 @@ class Training:
 
         centre = self.first * 0.5**self.stages  # zero weights are a saddle point, which a weak likelihood would reach
         found = minimise(
-            linearise, self.latent, centre, damping=self.damping, tolerance=0.5, iterations=_STEPS, stop=stop
+            linearise,
+            self.latent[count:],
+            centre[count:],
+            damping=self.damping,
+            tolerance=0.5,
+            iterations=_STEPS,
+            stop=stop,
         )
         if not np.isfinite(found.cost):
             raise InferenceError(
                 "the equations or the observed expressions are not finite on the network; set model.mean"
             )
-        self.latent, self.damping, self.stages = found.latent, found.damping, self.stages + 1
+        self.latent, self.damping, self.stages = np.append(unknowns, found.latent), found.damping, self.stages + 1
         return float(np.log(max(unexplained, 1e-9)) + np.log(self.tolerances).mean())
 
     def _fit_noise(self, data: Posterior) -> tuple[float, float]:
