@@ -249,11 +249,24 @@ def test_a_mesh_with_a_flux_condition(tmp_path):
     np.testing.assert_allclose(values.mean(axis=0), [0.075, 0.96], atol=0.02)
 
 
+def simulated(example, folder):
+    return pdeinfer.simulate(pdeinfer.load(pdeinfer.copy_example(example, folder / example))).problem
+
+
+@pytest.mark.slow
+def test_a_fast_wave_is_not_taken_for_a_slow_one(tmp_path):
+    found = pdeinfer.infer(simulated("plucked-string", tmp_path), model="kernel").summary()
+    assert found.loc["c", "sd"] < 0.12 and (abs(found["mean"] - [130, 35]) < 3 * found["sd"]).all()
+
+
+def test_training_does_not_shrink_a_coefficient_to_hide_the_residual(tmp_path):
+    found = pdeinfer.infer(simulated("beam", tmp_path), model="network", engine="laplace").summary()
+    assert found.loc["EI", "sd"] < 150 and (abs(found["mean"] - [1800, 8000]) < 3 * found["sd"]).all()
+
+
 def test_an_unstable_front_does_not_widen_its_diffusivity(tmp_path):
     """Growth ahead of a front magnifies what the equations miss there."""
-    file = pdeinfer.copy_example("predator-prey", tmp_path / "problem")
-    pdeinfer.simulate(pdeinfer.load(file)).save(tmp_path / "data")
-    problem = pdeinfer.load(file, tmp_path / "data")
+    problem = simulated("predator-prey", tmp_path)
     kernel, elements = (pdeinfer.infer(problem, model=model) for model in ("kernel", "elements"))
     assert kernel.trusted and elements.trusted
     ours, exact = kernel.summary(), elements.summary()

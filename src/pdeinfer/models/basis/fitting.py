@@ -11,6 +11,7 @@ from pdeinfer.errors import InferenceError
 from pdeinfer.models.basis.collocation import Collocation
 from pdeinfer.models.basis.design import Basis, Design, Tangent, narrowed
 from pdeinfer.models.basis.reference import Reference
+from pdeinfer.models.basis.scales import rms
 from pdeinfer.models.basis.sites import Jets, Site
 from pdeinfer.models.basis.solved import Solved
 from pdeinfer.models.basis.solver import SMALL
@@ -22,6 +23,7 @@ from pdeinfer.posterior.posterior import Posterior
 
 _SETTLED = 0.5  # what linearising gets wrong, in posterior sd
 _ROUNDS = 10
+_FAR = 3.5  # in sd
 
 
 class Spread(NamedTuple):
@@ -97,6 +99,14 @@ class Estimate:
     @cached_property
     def at_fit(self) -> Reference:
         return _reference(self.model, np.concatenate([self.unknowns.mean, self.coefficients]))
+
+    @property
+    def is_implausible(self) -> bool:
+        """Whether it takes an unknown far out in its prior, or misses the data by far."""
+        offset, matrix = self._affine
+        predicted = offset + matrix @ self.latent
+        misses = self.noise.whiten(predicted - self.noise.observed, predicted, self.noise_latent)
+        return bool(np.abs(self.unknowns.mean).max(initial=0.0) > _FAR or rms(misses) > _FAR)
 
     @property
     def residual(self) -> float:

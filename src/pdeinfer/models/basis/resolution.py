@@ -11,7 +11,7 @@ from pdeinfer.errors import InferenceError
 from pdeinfer.models.basis.collocation import Collocation
 from pdeinfer.models.basis.design import Basis
 from pdeinfer.models.basis.fitting import Estimate, first_estimate
-from pdeinfer.models.basis.growth import grown_degrees
+from pdeinfer.models.basis.growth import grown_degrees, tails_of
 from pdeinfer.models.basis.residuals import residual_check
 from pdeinfer.models.basis.scales import Scales, guess
 from pdeinfer.models.basis.shifts import (
@@ -28,6 +28,7 @@ from pdeinfer.models.basis.solver import SMALL
 from pdeinfer.models.basis.tuning import tuned
 from pdeinfer.posterior.checks import Check
 from pdeinfer.posterior.noise import Noise
+from pdeinfer.posterior.unknowns import Unknowns
 from pdeinfer.problem import calculus
 from pdeinfer.problem.expression import Field
 from pdeinfer.problem.settings import ModelSettings
@@ -43,6 +44,7 @@ _RETUNED_AT = 1500
 _CHEAP = {"kernel": SMALL, "network": 350}
 _FIRST_COEFFICIENTS = 320
 _TOLERANCES, _TIGHTER = (1e-5, 3e-3), 64
+_ROUGH = 0.02  # of a field's amplitude, in the last modes
 _RESTARTS, _TUNING_ROUNDS = 3, 3
 
 
@@ -65,6 +67,12 @@ class Task:
         scales = self.first_scales
         degrees = self.degrees(scales)
         estimates = self.first_estimates((tuning or family)(scales, degrees), degrees)
+        if self.square and tuning is None and estimates[0].is_implausible:
+            # A basis too small for the solution is fitted with unknowns that make a simpler one, such as a slow wave.
+            richer = self._typical_degrees(partial(family, scales), degrees)
+            if richer != degrees and not self.stop():
+                retried = self.first_estimates(family(scales, richer), richer)
+                estimates = retried if retried[0].log_evidence > estimates[0].log_evidence else estimates
         estimate = estimates[0]
         if tuning is not None:
             scales, estimate = self.tuned(estimate, tuning, scales)
@@ -82,6 +90,17 @@ class Task:
             coarse, fine, check = self.refined(tight, partial(family, scales), MOST_COEFFICIENTS)
         checks = [check, *(rival_check(estimates) if self.statement.equations else [])]
         return fine if fine.model.basis.size <= _CHEAP[self.kind] else coarse, checks
+
+    def _typical_degrees(self, basis: Callable[[Degrees], Basis], degrees: Degrees) -> Degrees:
+        """Enough to hold roughly the solution at the priors' medians."""
+        statement, unknowns = self.statement, Unknowns.of(self.statement)
+        constants = {**statement.constants, **unknowns.values(np.zeros(unknowns.size))}
+        forward = replace(statement, unknowns=(), tables=(), constants=constants)
+        task = replace(self, statement=forward, noise=Noise.of(forward))
+        estimate = task.first_estimates(basis(degrees), degrees)[0]
+        while tails_of(estimate).max() > _ROUGH and not self.stop() and (grown := grown_degrees(estimate, _RETUNED_AT)):
+            degrees, estimate = grown, estimate.on(basis(grown), task.collocation(grown)).settled()
+        return degrees
 
     def _tightened(self, estimate: Estimate) -> Estimate | None:
         """With a far smaller tolerance, if that narrows an unknown much.
