@@ -141,7 +141,7 @@ class Training:
         moves = -linalg.cho_solve((root, False), pulls)
         return Conditioned(moves[:, 0], moves[:, 1:], root)
 
-    def _move_unknowns(self, data: Posterior) -> None:
+    def _move_unknowns(self, data: Posterior, inflation: float) -> None:
         """By the data alone. Fitted to the residuals too, coefficients would shrink to hide the network's errors."""
         prior, linear, count = self.conditioned(), data.linearize(self.latent), len(self.statement.unknowns)
         assert linear.jacobian is not None
@@ -149,7 +149,7 @@ class Training:
         rows = np.vstack(
             [prior.by_latents(jacobian).T, linear.value + jacobian[:, count:] @ prior.shift - data.noise.observed]
         )
-        white = data.noise.whiten(rows, linear.value, self.noise_latent)
+        white = data.noise.whiten(rows, linear.value, self.noise_latent) / inflation
         offset = np.pad(self.latent[:count], (0, len(prior.shift)))
         step = DenseJacobian(white[:-1].T).step(white[-1], offset, 1.0)[0][:count]
         if np.isfinite(step).all():
@@ -183,8 +183,8 @@ class Training:
         floor = max(0.05 * unexplained, _TIGHTEST) * sizes
         self.tolerances = np.maximum(np.clip(achieved, self.tolerances / 3, 2 * self.tolerances), floor)
         weights, count = np.repeat(1 / self.tolerances, equations.lengths), len(self.statement.unknowns)
-        if count and inflation == 1 and not (patient and mute.any()) and not stop():
-            self._move_unknowns(data)
+        if count and not (patient and mute.any()) and not stop():
+            self._move_unknowns(data, inflation)
         unknowns = self.latent[:count]
 
         def linearise(own: np.ndarray) -> Fit:
