@@ -1,6 +1,7 @@
 """Re-entrant corners and changes of condition: the layers of cells around them, and the one fine solve."""
 
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import meshio
 import numpy as np
@@ -131,3 +132,25 @@ def test_a_coarse_model_with_one_fine_solve_gives_the_exact_posterior(l_shape, t
     result.save(tmp_path / "out")
     again = pdeinfer.load_result(tmp_path / "out").predict("u", x=[-0.05], y=[0.05], z=[0.5])
     np.testing.assert_allclose(again, result.predict("u", x=[-0.05], y=[0.05], z=[0.5]), rtol=1e-8)
+
+
+@pytest.mark.slow
+def test_a_corrected_nonlinear_model_agrees_with_its_fine_solves_on_workers_and_under_new_constants(l_shape):
+    x, y = np.random.default_rng(0).uniform([-1, -1], [0, 1], (100, 2)).T
+    problem = laplace(
+        l_shape(2, 32),
+        outer="u = 1 + x*y",
+        equations=["-div(k*(1 + u^2)*grad(u)) = heat"],
+        constants={"heat": 3},
+        unknowns={"k": "Cells(LogNormal(0, 0.5), regions=all)"},
+        data=[{"table": {"x": x, "y": y, "value": 0 * x}, "noise": 5e-5}],
+    )
+    problem = pdeinfer.simulate(problem).problem
+    with ThreadPoolExecutor(2) as workers:
+        result = pdeinfer.infer(problem, executor=workers)
+    model, latents = result.posterior.model, result.latents.values[0, ::200]
+    assert result.trusted
+    assert np.linalg.norm(model.predict(latents) - model.fine.predict(latents), axis=1).max() < 0.05 * 5e-5
+    request = [Request(problem.statement.fields[0].expression, np.array([[-0.05, 0.05]]))]
+    (corrected,), (fine,) = (each.evaluate(latents, request, {"heat": 6}) for each in (model, model.fine))
+    assert np.abs(corrected - fine).max() < 0.05 * fine.std()

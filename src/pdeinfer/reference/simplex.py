@@ -23,6 +23,14 @@ def sizes(corners: np.ndarray) -> np.ndarray:
     return np.sqrt(np.abs(np.linalg.det(edges @ edges.mT)))
 
 
+def scattered(corners: np.ndarray, count: int) -> np.ndarray:
+    """So many points, spread evenly over the simplices (count, corners, axes)."""
+    volumes = sizes(corners)
+    chosen = np.searchsorted(np.cumsum(volumes) / volumes.sum(), (np.arange(count) + 0.5) / count)
+    shares = np.random.default_rng(count).dirichlet(np.ones(corners.shape[1]), count)
+    return np.einsum("pc,pcx->px", shares, corners[chosen])
+
+
 def collapsed(points: np.ndarray) -> np.ndarray:
     """From the unit cube onto the unit simplex. Each axis shrinks those before it."""
     shrunk = np.array(points, float)

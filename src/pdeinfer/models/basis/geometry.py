@@ -59,11 +59,8 @@ def _scatter(mesh: Mesh, counts: Sequence[int], side: Side | None) -> tuple[np.n
     """Points spread evenly over the cells or over one side's facets."""
     dimension = len(counts) - (side is not None)
     corners = mesh.points[simplex.pieces(mesh.cells if side is None else mesh.boundaries[side.name], dimension)]
-    sizes = simplex.sizes(corners)
     count = 2 * math.prod(counts) if side is None else 8 * math.prod(sorted(counts)[1:])
-    chosen = np.searchsorted(np.cumsum(sizes) / sizes.sum(), (np.arange(count) + 0.5) / count)
-    shares = np.random.default_rng(count).dirichlet(np.ones(dimension + 1), count)
-    return np.einsum("pc,pcx->px", shares, corners[chosen]), np.full(count, 1 / count)
+    return simplex.scattered(corners, count), np.full(count, 1 / count)
 
 
 def normals(mesh: Mesh, side: Side, points: np.ndarray) -> np.ndarray:

@@ -1,5 +1,6 @@
 """How far the discretisation error moves the posterior, from the difference to a finer discretisation."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -17,6 +18,7 @@ from pdeinfer.posterior.model import Request
 from pdeinfer.posterior.noise import Noise
 from pdeinfer.posterior.posterior import Posterior
 from pdeinfer.problem.statement import Statement
+from pdeinfer.reference import simplex
 
 SAFETY = 1.5  # the error over the difference, if one refinement gains no more than a factor of three
 _FIELD_PROBES, _FUNCTION_PROBES, _MOST_CELLS = 400, 24, 256
@@ -53,10 +55,8 @@ class Fit:
 
     @staticmethod
     def of(stated: Elements | Corrected, statement: Statement, noise: Noise, start: np.ndarray) -> "Fit":
-        model, posterior = (
-            stated.coarse if isinstance(stated, Corrected) else stated,
-            Posterior(statement, stated, noise),
-        )
+        model = stated.coarse if isinstance(stated, Corrected) else stated
+        posterior = Posterior(statement, stated, noise)
         model.centre_on(posterior.split(start)[0])
         mode = find_mode(posterior, start, tolerance=1e-5, iterations=100)
         model.centre_on(posterior.split(mode.latent)[0])
@@ -120,6 +120,9 @@ class Fit:
 
     def _fields(self, model: Elements, latent: np.ndarray) -> list[np.ndarray]:
         points = _probes(np.array(list(spans(model.statement).values())), _FIELD_PROBES)
+        if mesh := model.statement.domain.mesh:  # just outside it, polynomials of two orders would part ways
+            cells = mesh.points[simplex.pieces(mesh.cells, len(model.axes))]
+            points[:, : len(model.axes)] = simplex.scattered(cells, _FIELD_PROBES)
         requests = [Request(field.expression, points) for field in model.statement.fields]
         return [values[0] for values in model.evaluate(latent[None], requests)]
 
@@ -161,7 +164,7 @@ class Fit:
         return replace(shift, field=SAFETY * field)
 
     def _change_of_gradient(self, finer: Elements, by_differences: bool) -> np.ndarray:
-        """NaN if the finer solve fails. Without its adjoint, a large model needs a third of the memory."""
+        """NaN if the finer solve fails. Differences spare a large model the matrices of its adjoint."""
         posterior, linear, latent = self.posterior, self.mode.local.linear, self.mode.latent
         if self.correction or by_differences:
             centre = self._typical[None] if self.correction else latent[None, : finer.size]
@@ -190,11 +193,16 @@ class Fit:
         with np.errstate(invalid="ignore"):
             return misfits[0] - misfits[1], self.mode.local.whiten((fine - corrected)[1:], noise)
 
-    def corrected(self, finer: Elements, limit: float, least_radius: float) -> Corrected | None:
-        """Out to where the correction could move a mode by `limit` sd, if that is as far as `least_radius` sd."""
+    def corrected(
+        self, finer: Elements, others: Sequence[Elements], limit: float, least_radius: float
+    ) -> Corrected | None:
+        """Out to where the correction could move a mode by `limit` sd, if that is as far as `least_radius` sd.
+
+        `others` are finer in the directions that may be refined later, when nothing is tested again.
+        """
         if self.correction:
             return replace(self.correction, fine=finer)
-        in_misfit, in_rows = self._departures(finer)
+        in_misfit, in_rows = zip(*map(self._departures, (finer, *others)), strict=True)
         radius = limit / (SAFETY * np.linalg.norm(in_rows) + 1e-6)
         if not (radius >= least_radius and SAFETY * np.linalg.norm(in_misfit) <= limit / 4):
             return None

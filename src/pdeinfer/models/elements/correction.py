@@ -1,7 +1,7 @@
 """A fine discretisation at the cost of a coarse one: their difference hardly varies over a narrow posterior."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import astuple, dataclass, replace
+from dataclasses import astuple, dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -20,6 +20,7 @@ class Corrected:
     coarse: Elements
     fine: Elements
     region: Region
+    _last: dict[tuple, list[np.ndarray]] = field(default_factory=dict, init=False)
 
     kind = "elements"
     thread_safe = True
@@ -37,7 +38,8 @@ class Corrected:
         inside = self.region.holds(latents)
         values = np.empty((len(latents), self.coarse.rows))
         values[inside] = self.coarse.predict(latents[inside]) + self._difference
-        values[~inside] = self.fine.predict(latents[~inside])
+        if not inside.all():
+            values[~inside] = self.fine.predict(latents[~inside])
         return values
 
     def linearize(self, latent: np.ndarray) -> Linearization:
@@ -49,14 +51,26 @@ class Corrected:
     def evaluate(
         self, latents: np.ndarray, requests: Sequence[Request], constants: Mapping[str, float] | None = None
     ) -> list[np.ndarray]:
-        inside, centre = self.region.holds(latents), self.region.centre[None]
-        fine = self.fine.evaluate(np.vstack([centre, latents[~inside]]), requests, constants)
-        at_centre = self.coarse.evaluate(centre, requests, constants)
-        coarse = self.coarse.evaluate(latents[inside], requests, constants)
+        inside, differences = self.region.holds(latents), self._differences(requests, constants)
         found = [np.empty((len(latents), len(request.points))) for request in requests]
-        for values, solved, twin, near in zip(found, fine, at_centre, coarse, strict=True):
-            values[inside], values[~inside] = near + (solved[0] - twin), solved[1:]
+        for model, rows in ((self.coarse, inside), (self.fine, ~inside)):
+            solved = model.evaluate(latents[rows], requests, constants) if rows.any() else []
+            for values, own, difference in zip(found, solved, differences, strict=False):
+                values[rows] = own + difference if model is self.coarse else own
         return found
+
+    def _differences(self, requests: Sequence[Request], constants: Mapping[str, float] | None) -> list[np.ndarray]:
+        """The last are kept, since a sampler asks the same after every chunk."""
+        places = ((each.expression, each.side, each.points.tobytes()) for each in requests)
+        key = (*places, *(constants or {}).items())
+        if (differences := self._last.get(key)) is None:
+            fine, coarse = (
+                each.evaluate(self.region.centre[None], requests, constants) for each in (self.fine, self.coarse)
+            )
+            differences = list(map(np.subtract, fine, coarse))
+            self._last.clear()
+            self._last[key] = differences
+        return differences
 
     @property
     def interpolated(self) -> "Corrected":

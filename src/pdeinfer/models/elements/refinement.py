@@ -8,6 +8,7 @@ import numpy as np
 
 from pdeinfer.errors import InferenceError, InputError
 from pdeinfer.models.elements.accuracy import SAFETY, Error, Fit
+from pdeinfer.models.elements.facets import corners_of
 from pdeinfer.models.elements.interpolant import MOST_LATENTS, RADIUS
 from pdeinfer.models.elements.layout import Resolution
 from pdeinfer.models.elements.matern import Matern
@@ -15,7 +16,7 @@ from pdeinfer.models.elements.model import FEW_DRAWS, Elements
 from pdeinfer.posterior.checks import Check
 from pdeinfer.posterior.model import Model
 from pdeinfer.posterior.noise import Noise
-from pdeinfer.problem.statement import Statement
+from pdeinfer.problem.statement import Mesh, Statement
 from pdeinfer.progress import Progress
 
 LIMIT, FIELD_LIMIT = 0.1, 0.01  # of `Error.shift` and of `Error.field`
@@ -27,6 +28,7 @@ _LEVELS_TO_SOLVE = 5  # refinements that are tried against a solve that fails
 _MOST_LEVELS, _HIGHEST_ORDER = 16, 6
 # No finer model is tried than one with so many nodal values, by the number of space axes, and over all stages.
 _AFFORDABLE_DOFS, _AFFORDABLE_VALUES = (100, 40_000, 300_000, 130_000), 3e7
+_AFFORDABLE_ENTRIES = 4e7
 _CHEAP_VALUES = 4e5  # a solve that can be repeated for many draws
 _TRIVIAL_VALUES = 3e4  # one that is worth sparing only in an engine's many calls
 _DRAWS = 64
@@ -39,8 +41,16 @@ _WORDS = {"space": "mesh", "time": "time steps", "reach": "cut-off", "functions"
 
 def _affordable(model: Elements) -> bool:
     few = model.nodal_values <= _AFFORDABLE_DOFS[len(model.axes)]
-    modest = model.statement.domain.mesh is None or model.order <= _HIGHEST_ORDER
+    modest = model.mesh is None or (
+        model.order <= _HIGHEST_ORDER and _entries(model, model.mesh) <= _AFFORDABLE_ENTRIES
+    )
     return few and modest and model.nodal_values * model.timeline.size <= _AFFORDABLE_VALUES
+
+
+def _entries(model: Elements, mesh: Mesh) -> int:
+    """Of the basis at the quadrature points, which takes most of the memory at a high order."""
+    element = replace(corners_of(mesh)[0], order=model.order)
+    return len(mesh.cells) * (model.order + 1) ** element.dimension * len(element.lattice)
 
 
 def _work(model: Elements) -> int:
@@ -175,15 +185,14 @@ class Refinement:
                 other = self._finer(other, direction)
         if other is model or self.stop() or self._enough(other, self.errors):
             return False
-        if not (fit := self._corrected(other) or self._refitted(other)):
+        refined = [each for each in excess if getattr(other.resolution, each) > getattr(model.resolution, each)]
+        waiting = [self._finer(model, each) for each in excess if excess[each] and each not in refined]
+        if not (fit := self._corrected(other, waiting) or self._refitted(other)):
             return False
         self.fit, settled = fit, self._total(self.errors).shift < 1  # else the posterior's width may change too
         self._negligible = {each for each in excess if settled and 0 < excess[each] < _NEGLIGIBLE}
         # What is left after a refinement is no more than it has changed, if it gains a factor of two.
-        left = {
-            each: error.over(SAFETY) if getattr(other.resolution, each) > getattr(model.resolution, each) else error
-            for each, error in self.errors.items()
-        }
+        left = self.errors | {each: self.errors[each].over(SAFETY) for each in refined}
         if settled and not _cheap(other) and self._enough(other, left):
             self.errors = left
             return False
@@ -194,11 +203,11 @@ class Refinement:
         small = max(total.shift / LIMIT, total.field / FIELD_LIMIT) < _ENOUGH
         return small and not _cheap(next_model) and next_model.size > 0
 
-    def _corrected(self, model: Elements) -> Fit | None:
+    def _corrected(self, model: Elements, waiting: list[Elements]) -> Fit | None:
         total = self._total(self.errors)
         if not _correctable(model) or not total.field <= FIELD_LIMIT:
             return None
-        if corrected := self.fit.corrected(model, LIMIT, _CORRECTED_RADIUS + total.shift):
+        if corrected := self.fit.corrected(model, waiting, LIMIT, _CORRECTED_RADIUS + total.shift):
             return Fit.of(corrected, self.statement, self.noise, self.fit.mode.latent)
         return None
 
