@@ -67,8 +67,10 @@ def main():
 
     started, cpu = time.perf_counter(), time.process_time()
     kernel = NUTS(potential_fn=potential, adapt_mass_matrix=False, max_tree_depth=arguments.depth)
+    # In 2D one compiled loop over all draws runs out of memory. With a progress bar, each is a call of its own.
+    bar = f.shape[1] > 3
     mcmc = MCMC(
-        kernel, num_warmup=150, num_samples=arguments.draws, num_chains=2, chain_method="sequential", progress_bar=False
+        kernel, num_warmup=150, num_samples=arguments.draws, num_chains=2, chain_method="sequential", progress_bar=bar
     )
     mcmc.run(jax.random.key(0), init_params=jnp.array(np.load(folder / "starts.npy"), jnp.float32))
     latents = jax.block_until_ready(mcmc.get_samples(group_by_chain=True))
