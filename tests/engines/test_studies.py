@@ -88,3 +88,21 @@ def test_an_executor_gives_the_same_ranks(file):
 def test_one_point_has_no_intervals_to_calibrate(file):
     with pytest.raises(InputError, match="no intervals"):
         pdeinfer.calibrate(pdeinfer.load(file), engine="map")
+
+
+def test_compare_draws_each_component_of_a_vector(tmp_path):
+    x = np.linspace(0.1, 0.9, 5)
+    problem = pdeinfer.Problem(
+        fields={"u": {"components": 2}},
+        equations=["lap(u) = 0"],
+        domain={"x": [0, 1]},
+        boundary={"left": "u = 0", "right": "u = end"},
+        unknowns={"a": "Normal(0, 1)"},
+        define={"end": "[a, 2*a]"},
+        data=[{"table": {"x": x, "value": x}, "observe": "u[1]", "noise": 0.1}],
+    )
+    compared = pdeinfer.compare(problem, engines=["laplace", "eki"])
+    compared.save(tmp_path)
+    panels = {axes.get_ylabel(): axes for axes in compared.plot().axes}
+    ends = [panels[name].lines[0].get_ydata()[-1] for name in ("u[0]", "u[1]")]
+    assert ends == pytest.approx([0.5, 1], abs=0.02)

@@ -1,7 +1,7 @@
 """The layout of posterior.nc, format 1. docs/results.md describes it; later releases must go on reading it."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -43,6 +43,16 @@ def arrays_group(arrays: Mapping[str, np.ndarray]) -> xr.Dataset:
         dimensions = [f"array{number}_{axis}" for axis in range(array.ndim)]
         variables[f"array{number}"] = xr.Variable(dimensions, array, {"name": name})
     return xr.Dataset(variables)
+
+
+def components(field: xr.DataArray) -> Iterator[xr.DataArray]:
+    """A scalar itself, or a vector's components under their own names."""
+    component = component_dimension(str(field.name))
+    if component not in field.dims:
+        yield field
+        return
+    for index in range(field.sizes[component]):
+        yield field.isel({component: index}, drop=True).rename(f"{field.name}[{index}]")
 
 
 def arrays_of(group: xr.Dataset) -> dict[str, np.ndarray]:

@@ -1,6 +1,6 @@
 """Each field with its 95% band and the data: curves along one coordinate, maps over two."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ PROFILES = 5
 
 @styled
 def plot_fields(tree: xr.DataTree, names: Sequence[str]) -> Plot:
-    fields = [part for name in names for part in _components(tree["posterior"].dataset[name])]
+    fields = [part for name in names for part in groups.components(tree["posterior"].dataset[name])]
     counts = [1 if field.ndim == 3 else 3 for field in fields]
     wide = max(counts) == 3
     figure, panels = figures.panels(sum(counts), 3 if wide else 2, (3.9, 3.1) if wide else figures.PANEL)
@@ -28,15 +28,6 @@ def plot_fields(tree: xr.DataTree, names: Sequence[str]) -> Plot:
         else:
             _maps([panels.pop(0) for _ in range(3)], field, tables)
     return figure
-
-
-def _components(field: xr.DataArray) -> Iterator[xr.DataArray]:
-    component = groups.component_dimension(str(field.name))
-    if component not in field.dims:
-        yield field
-        return
-    for index in range(field.sizes[component]):
-        yield field.isel({component: index}, drop=True).rename(f"{field.name}[{index}]")
 
 
 def _pooled(field: xr.DataArray) -> np.ndarray:

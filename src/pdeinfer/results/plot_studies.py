@@ -21,9 +21,14 @@ _MOST_PANELS = 24
 @styled
 def overlay(results: "Mapping[str, Result]") -> Plot:
     """What is not trusted is dashed. A field over several coordinates is cut along its first."""
-    posteriors = {method: result.tree["posterior"].dataset for method, result in results.items()}
+    posteriors = {
+        method: {
+            part.name: part for each in result.tree["posterior"].dataset.values() for part in groups.components(each)
+        }
+        for method, result in results.items()
+    }
     first = next(iter(posteriors.values()))
-    names = sorted(first.data_vars, key=lambda name: first[name].ndim > 2)[:_MOST_PANELS]
+    names = sorted(first, key=lambda name: first[name].ndim > 2)[:_MOST_PANELS]
     figure, panels = figures.panels(len(names))
     for axes, name in zip(panels, names, strict=True):
         for number, (method, result) in enumerate(results.items()):
@@ -50,7 +55,7 @@ def _histogram(axes: Axes, draws: xr.DataArray, words: str, style: dict[str, Any
 
 
 def _band(axes: Axes, draws: xr.DataArray, words: str, style: dict[str, Any]) -> None:
-    along = next(axis for axis in draws.dims[2:] if axis != groups.component_dimension(str(draws.name)))
+    along = draws.dims[2]
     cut = draws.isel({axis: 3 * draws.sizes[axis] // 4 for axis in draws.dims[2:] if axis != along})
     values = cut.values.reshape(-1, cut.sizes[along])
     axes.plot(cut[along], np.nanmean(values, axis=0), label=words, linewidth=1.2, **style)
