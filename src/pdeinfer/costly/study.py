@@ -1,5 +1,6 @@
 """The course of a run: coarse meshes, the mode, the checks of mesh and Gaussian, the emulator, and its draws."""
 
+import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -21,6 +22,8 @@ from pdeinfer.posterior.posterior import Posterior
 from pdeinfer.problem.settings import EngineSettings
 
 type Engine = Callable[[Posterior, EngineSettings, Run], Draws]
+
+log = logging.getLogger(__name__)
 
 _KEY = "solves"
 _LEAST_SAMPLING = 60.0  # seconds, which are granted even when the time is up, since the solves are paid for
@@ -94,8 +97,15 @@ def _checkpointed(journal: Journal, checkpoint: Checkpoint | None) -> Iterator[N
     if checkpoint is None or not ranks.is_first():
         yield
         return
-    journal.written = lambda: checkpoint.save(_KEY, journal.entries) if checkpoint.due else None
+
+    def save() -> None:
+        try:
+            checkpoint.save(_KEY, journal.entries)
+        except OSError as error:  # a full disk must not end the run
+            log.warning("the checkpoint could not be written: %s", error)
+
+    journal.written = lambda: save() if checkpoint.due else None
     try:
         yield
     finally:
-        checkpoint.save(_KEY, journal.entries)
+        save()

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
@@ -68,11 +69,8 @@ class Task:
         degrees = self.degrees(scales)
         estimates = self.first_estimates((tuning or family)(scales, degrees), degrees)
         if self.square and tuning is None and estimates[0].is_implausible:
-            # A basis too small for the solution is fitted with unknowns that make a simpler one, such as a slow wave.
-            richer = self._typical_degrees(partial(family, scales), degrees)
-            if richer != degrees and not self.stop():
-                retried = self.first_estimates(family(scales, richer), richer)
-                estimates = retried if retried[0].log_evidence > estimates[0].log_evidence else estimates
+            with suppress(InferenceError):  # the equations may be undefined at the priors' medians
+                estimates = self._retried(estimates, partial(family, scales))
         estimate = estimates[0]
         if tuning is not None:
             scales, estimate = self.tuned(estimate, tuning, scales)
@@ -90,6 +88,13 @@ class Task:
             coarse, fine, check = self.refined(tight, partial(family, scales), MOST_COEFFICIENTS)
         checks = [check, *(rival_check(estimates) if self.statement.equations else [])]
         return fine if fine.model.basis.size <= _CHEAP[self.kind] else coarse, checks
+
+    def _retried(self, estimates: list[Estimate], basis: Callable[[Degrees], Basis]) -> list[Estimate]:
+        """A basis too small for the solution is fitted with unknowns that make a simpler one, such as a slow wave."""
+        degrees = estimates[0].model.collocation.degrees
+        if (richer := self._typical_degrees(basis, degrees)) == degrees or self.stop():
+            return estimates
+        return max(estimates, self.first_estimates(basis(richer), richer), key=lambda found: found[0].log_evidence)
 
     def _typical_degrees(self, basis: Callable[[Degrees], Basis], degrees: Degrees) -> Degrees:
         """Enough to hold roughly the solution at the priors' medians."""
