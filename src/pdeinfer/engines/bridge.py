@@ -3,15 +3,16 @@
 import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import jax
 import numpy as np
+from jax.tree import static
 
 from pdeinfer.posterior.model import Array, Linearization
 from pdeinfer.posterior.posterior import Posterior, Potential
-from pdeinfer.posterior.pytree import PyTree, static
+from pdeinfer.posterior.pytree import PyTree
 
 
 @dataclass
@@ -21,11 +22,12 @@ class Tally:
     posterior: Posterior
     solves: int = 0
     failed: int = 0
-    last: Linearization | None = None
+    latent: np.ndarray = field(default_factory=lambda: np.zeros(0))
+    last: Linearization | None = None  # at that latent
     error: BaseException | None = None
 
     def solve(self, latent: np.ndarray) -> Linearization | None:
-        self.last = None
+        self.latent, self.last = latent.copy(), None
         if np.isfinite(latent).all():
             linear = self.posterior.linearize(latent)
             self.last = linear if np.isfinite(linear.value).all() else None
@@ -82,8 +84,13 @@ def _solve(handle: Array, latent: Array) -> np.ndarray:
 
 
 def _adjoint(handle: Array, latent: Array, _: Array, weights: Array) -> np.ndarray:
-    last = _tallies[int(handle)].last
-    return np.full(len(latent), np.nan) if last is None else np.asarray(last.vjp(np.asarray(weights)[None])[0], float)
+    """JAX may drop, repeat or reorder pure callbacks, so the last solve need not be this one's."""
+    tally = _tallies[int(handle)]
+    if not np.array_equal(tally.latent, latent):
+        _solve(handle, latent)
+    if tally.last is None:
+        return np.full(len(latent), np.nan)
+    return np.asarray(tally.last.vjp(np.asarray(weights)[None])[0], float)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))

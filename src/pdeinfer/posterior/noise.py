@@ -5,11 +5,12 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from jax.tree import static
 
 from pdeinfer.errors import InputError
 from pdeinfer.posterior.model import Array
 from pdeinfer.posterior.noise_tables import HALF_LOG_TAU, Independent, Values, likelihood_of
-from pdeinfer.posterior.pytree import PyTree, static
+from pdeinfer.posterior.pytree import PyTree
 from pdeinfer.posterior.transforms import Transform, namespace
 from pdeinfer.problem.noise import noise_unknowns, parameters_of
 from pdeinfer.problem.statement import Prior, Statement, Table

@@ -7,9 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree import static
 
 from pdeinfer.posterior.model import Array
-from pdeinfer.posterior.pytree import PyTree, static
+from pdeinfer.posterior.pytree import PyTree
 from pdeinfer.problem.statement import Prior
 
 _SCORES = np.linspace(-8, 8, 513)

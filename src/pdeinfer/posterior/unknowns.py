@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 
 import numpy as np
+from jax.tree import static
 
 from pdeinfer.posterior.model import Array
-from pdeinfer.posterior.pytree import PyTree, static
+from pdeinfer.posterior.pytree import PyTree
 from pdeinfer.posterior.transforms import Transform, namespace
 from pdeinfer.problem.statement import Statement
 

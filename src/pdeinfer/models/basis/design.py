@@ -7,10 +7,11 @@ from functools import cached_property
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
+from jax.tree import static
 
 from pdeinfer.models.basis.sites import Jets, Parameters, Site, joined
 from pdeinfer.posterior.model import Array
-from pdeinfer.posterior.pytree import PyTree, static
+from pdeinfer.posterior.pytree import PyTree
 from pdeinfer.posterior.transforms import namespace
 from pdeinfer.problem.calculus import leaves
 from pdeinfer.problem.expression import Field, Leaf, Parameter

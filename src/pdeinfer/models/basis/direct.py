@@ -5,13 +5,14 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
+from jax.tree import static
 
 from pdeinfer.models.basis.design import Basis, Design, Slopes, Tangent
 from pdeinfer.models.basis.reading import Host, Reader
 from pdeinfer.models.basis.sites import Parameters, table_sites
 from pdeinfer.posterior.checks import Check
 from pdeinfer.posterior.model import Array, Linearization, Request
-from pdeinfer.posterior.pytree import PyTree, static
+from pdeinfer.posterior.pytree import PyTree
 from pdeinfer.problem.statement import Statement, Table
 
 

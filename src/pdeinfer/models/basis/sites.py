@@ -5,10 +5,11 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
+from jax.tree import static
 
 from pdeinfer.models.basis.geometry import normals
 from pdeinfer.posterior.model import Array, Request
-from pdeinfer.posterior.pytree import PyTree, static
+from pdeinfer.posterior.pytree import PyTree
 from pdeinfer.posterior.transforms import namespace
 from pdeinfer.posterior.unknowns import Unknowns
 from pdeinfer.problem import calculus

@@ -7,11 +7,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree import static
 
 from pdeinfer.models.external.black_box import BlackBox
 from pdeinfer.models.external.plan import Constants
 from pdeinfer.posterior.model import Array, Linearization, Request
-from pdeinfer.posterior.pytree import PyTree, static
+from pdeinfer.posterior.pytree import PyTree
 
 _BATCH = 64
 

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from jax.tree import static
 
 from pdeinfer.errors import InputError
 from pdeinfer.models.basis.design import Column
 from pdeinfer.models.basis.scales import Scales, centres, half_widths
 from pdeinfer.models.layers.sweep import Jet, Order, closure, through_tanh
 from pdeinfer.posterior.model import Array
-from pdeinfer.posterior.pytree import PyTree, static
+from pdeinfer.posterior.pytree import PyTree
 from pdeinfer.posterior.transforms import namespace
 from pdeinfer.problem.expression import Field
 from pdeinfer.problem.statement import Domain, Statement

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree import static
 
 from pdeinfer.models.basis.design import Design
 from pdeinfer.models.basis.direct import Direct, Linear
@@ -16,7 +17,7 @@ from pdeinfer.models.basis.sites import Parameters, Site, table_sites
 from pdeinfer.models.layers.architecture import Architecture, Features, Layers
 from pdeinfer.models.layers.sweep import Jet, Order, closure
 from pdeinfer.posterior.model import Array, Linearization, Request
-from pdeinfer.posterior.pytree import PyTree, static
+from pdeinfer.posterior.pytree import PyTree
 from pdeinfer.problem.statement import Statement, Table
 
 _BLOCK = 100  # draws in one call of the compiled evaluation

@@ -1,6 +1,7 @@
 """A network's prior at other scales: the amplitude is that of the output layer, the length that of the first."""
 
 import numpy as np
+from jax.tree import static
 
 from pdeinfer.models.basis.design import Slopes
 from pdeinfer.models.basis.direct import Linear
@@ -8,7 +9,7 @@ from pdeinfer.models.basis.rescaled import Rescaled
 from pdeinfer.models.layers.architecture import Architecture
 from pdeinfer.posterior.checks import Check
 from pdeinfer.posterior.model import Array
-from pdeinfer.posterior.pytree import PyTree, static
+from pdeinfer.posterior.pytree import PyTree
 from pdeinfer.posterior.transforms import namespace
 
 
