@@ -117,9 +117,9 @@ class Posterior:
         """The negative log likelihood (infinite in place of NaN), and its gradients in both arguments."""
         if (weights := self.noise.weights) is not None:  # every sd is known: a call into JAX would cost more
             with np.errstate(all="ignore"):
-                white = (predicted - self.noise.observed) * weights
-                known = float(white @ white / 2 + self.noise.constant)
-                return np.inf if np.isnan(known) else known, white * weights, np.zeros(len(noise_latent))
+                known = float(self.noise.misfit(predicted, noise_latent))
+                slope = (predicted - self.noise.observed) * weights * weights
+                return np.inf if np.isnan(known) else known, slope, np.zeros(len(noise_latent))
         misfit, slopes = jax.device_get(_misfit_and_slopes(self.noise, np.asarray(predicted, float), noise_latent))
         return np.inf if np.isnan(misfit) else float(misfit), slopes[0], slopes[1]
 

@@ -118,12 +118,17 @@ class Fit:
         scalars = len(self.model.parameters.names)
         return np.concatenate([self.mode.latent[:scalars], self._draw[scalars:]])
 
-    def _fields(self, model: Elements, latent: np.ndarray) -> list[np.ndarray]:
+    @cached_property
+    def _field_probes(self) -> np.ndarray:
+        model = self.model
         points = _probes(np.array(list(spans(model.statement).values())), _FIELD_PROBES)
         if mesh := model.statement.domain.mesh:  # just outside it, polynomials of two orders would part ways
             cells = mesh.points[simplex.pieces(mesh.cells, len(model.axes))]
             points[:, : len(model.axes)] = simplex.scattered(cells, _FIELD_PROBES)
-        requests = [Request(field.expression, points) for field in model.statement.fields]
+        return points
+
+    def _fields(self, model: Elements, latent: np.ndarray) -> list[np.ndarray]:
+        requests = [Request(field.expression, self._field_probes) for field in model.statement.fields]
         return [values[0] for values in model.evaluate(latent[None], requests)]
 
     @cached_property
@@ -166,11 +171,16 @@ class Fit:
     def _change_of_gradient(self, finer: Elements, by_differences: bool) -> np.ndarray:
         """NaN if the finer solve fails. Differences spare a large model the matrices of its adjoint."""
         posterior, linear, latent = self.posterior, self.mode.local.linear, self.mode.latent
-        if self.correction or by_differences:
-            centre = self._typical[None] if self.correction else latent[None, : finer.size]
-            moved = replace(linear, value=linear.value + (finer.predict(centre) - self.finest.predict(centre))[0])
-            potential, gradient = posterior.potential_and_gradient_from(moved, latent)
-            if not self.correction and np.isfinite(potential):
+
+        def moved_by(change: np.ndarray) -> tuple[float, np.ndarray]:
+            return posterior.potential_and_gradient_from(replace(linear, value=linear.value + change), latent)
+
+        if self.correction:
+            centre = self.correction.region.centre[None]
+            potential, gradient = moved_by((finer.predict(centre) - self.finest.predict(centre))[0])
+        elif by_differences:
+            potential, gradient = moved_by(self._survey(finer)[0] - self._survey(self.model)[0])
+            if np.isfinite(potential):
                 gradient[: finer.size] += np.linalg.solve(self.axes, self._departures(finer)[0])
         else:
             potential, gradient = replace(posterior, model=finer).potential_and_gradient(latent)

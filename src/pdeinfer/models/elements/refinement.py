@@ -131,7 +131,9 @@ class Refinement:
 
     def _finer(self, model: Elements, *directions: str) -> Elements:
         resolution = model.resolution.finer(*directions)
-        return self._ahead.setdefault(resolution, model.at(resolution))
+        if resolution not in self._ahead:
+            self._ahead[resolution] = model.at(resolution)
+        return self._ahead[resolution]
 
     def _coarser(self, model: Elements) -> Elements | None:
         """A given mesh may be so fine that linear elements, which refinement never tries, are roughly right."""
@@ -193,7 +195,7 @@ class Refinement:
         self._negligible = {each for each in excess if settled and 0 < excess[each] < _NEGLIGIBLE}
         # What is left after a refinement is no more than it has changed, if it gains a factor of two.
         left = self.errors | {each: self.errors[each].over(SAFETY) for each in refined}
-        if settled and not _cheap(other) and self._enough(other, left):
+        if settled and self._enough(other, left):
             self.errors = left
             return False
         return True

@@ -174,12 +174,12 @@ class Training:
         ]
         inflation, unexplained = self._fit_noise(data)
         achieved = equations.sizes([chunk.forward(self.latent) for chunk in self.chunks])
-        # While the data are missed, the equations stay loose: else a constant field would satisfy them for good.
         sizes, terms = equations.prior_sizes, equations.largest_terms(self.latent)
         if inflation == 1:  # a prior draw's high derivatives can be thousands of times the solution's
             sizes = np.minimum(sizes, _TERMS * terms)
         # An equation that could be held much more closely, and is missed by as much as its terms, says nothing yet.
         mute = (achieved < self.tolerances / 2) & (self.tolerances > _MUTE * terms)
+        # While the data are missed, the equations stay loose: else a constant field would satisfy them for good.
         floor = max(0.05 * unexplained, _TIGHTEST) * sizes
         self.tolerances = np.maximum(np.clip(achieved, self.tolerances / 3, 2 * self.tolerances), floor)
         weights, count = np.repeat(1 / self.tolerances, equations.lengths), len(self.statement.unknowns)
