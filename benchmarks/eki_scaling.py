@@ -10,8 +10,8 @@ from contextlib import suppress
 from paper import problem_of
 
 import pdeinfer
-from pdeinfer.engines import eki
-from pdeinfer.engines.run import Run
+from pdeinfer.engines.approximate import eki
+from pdeinfer.engines.execution.run import Run
 
 
 def measure(width):

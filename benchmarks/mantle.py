@@ -14,10 +14,10 @@ import numpy as np
 from machine import ROOT, SHARED
 
 import pdeinfer
-from pdeinfer.costly.study import mode_and_gaussian
 from pdeinfer.engines import auto
-from pdeinfer.engines.run import Run
-from pdeinfer.mantle import MantleModel
+from pdeinfer.engines.execution.run import Run
+from pdeinfer.engines.surrogates.study import mode_and_gaussian
+from pdeinfer.models.mantle.model import MantleModel
 
 GLOBAL_TRUTH = {"mu_upper": 3e20, "mu_lower": 2e22, "E": 430, "n": 2.7, "tau_yield": 90}
 GLOBAL_TRUTH |= {"w_faults": 8e-3, "w_ridges": 1e-3, "w_trenches": 2e-3}

@@ -14,7 +14,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 import pdeinfer
-from pdeinfer.engines.run import Run
+from pdeinfer.engines.execution.run import Run
 from pdeinfer.inference import fit, with_settings
 from pdeinfer.posterior.model import Request
 from pdeinfer.posterior.outputs import grid_points, output_grid

@@ -23,9 +23,9 @@ use_one_core()
 import numpy as np  # noqa: E402
 
 from pdeinfer.models import elements  # noqa: E402
-from pdeinfer.posterior.gaussian import laplace  # noqa: E402
-from pdeinfer.posterior.mode import find_mode  # noqa: E402
-from pdeinfer.posterior.noise import Noise  # noqa: E402
+from pdeinfer.posterior.gaussian.low_rank import laplace  # noqa: E402
+from pdeinfer.posterior.gaussian.mode import find_mode  # noqa: E402
+from pdeinfer.posterior.likelihood.noise import Noise  # noqa: E402
 from pdeinfer.posterior.posterior import Posterior  # noqa: E402
 from pdeinfer.problem.problem import Problem  # noqa: E402
 

@@ -9,16 +9,16 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from pdeinfer.calibration import calibrate
-    from pdeinfer.comparison import compare
-    from pdeinfer.crossvalidation import cross_validate
     from pdeinfer.errors import InferenceError, InputError
     from pdeinfer.examples import copy_example, list_examples
     from pdeinfer.inference import infer, posterior_of
     from pdeinfer.posterior.taylor import taylor_test
     from pdeinfer.problem.problem import Problem, load
     from pdeinfer.results.result import Result, load_result
-    from pdeinfer.simulation.simulate import simulate
+    from pdeinfer.studies.calibration import calibrate
+    from pdeinfer.studies.comparison import compare
+    from pdeinfer.studies.cross_validation import cross_validate
+    from pdeinfer.studies.simulation.simulate import simulate
 
 # Imported on first use, so that the command starts at once and `pdeinfer.stokes` needs no JAX.
 _HOMES = {
@@ -26,16 +26,16 @@ _HOMES = {
     "InputError": "errors",
     "Problem": "problem.problem",
     "Result": "results.result",
-    "calibrate": "calibration",
-    "compare": "comparison",
+    "calibrate": "studies.calibration",
+    "compare": "studies.comparison",
     "copy_example": "examples",
-    "cross_validate": "crossvalidation",
+    "cross_validate": "studies.cross_validation",
     "infer": "inference",
     "list_examples": "examples",
     "load": "problem.problem",
     "load_result": "results.result",
     "posterior_of": "inference",
-    "simulate": "simulation",
+    "simulate": "studies.simulation",
     "taylor_test": "posterior.taylor",
 }
 

@@ -4,8 +4,8 @@ from collections import deque
 
 import numpy as np
 
-from pdeinfer.engines.run import Draws, Run
-from pdeinfer.models.network import dropout
+from pdeinfer.engines.execution.run import Draws, Run
+from pdeinfer.models.collocation.network import dropout
 from pdeinfer.posterior.checks import Check
 from pdeinfer.posterior.posterior import Posterior
 from pdeinfer.problem.settings import EngineSettings

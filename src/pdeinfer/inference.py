@@ -1,6 +1,5 @@
 """Pairs a model with an engine. Each is found by its kind and imported only when it is used."""
 
-import importlib
 import os
 import time
 from collections.abc import Callable
@@ -8,10 +7,10 @@ from concurrent.futures import Executor
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
-from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from pdeinfer.errors import InputError
+from pdeinfer.models import registry
 from pdeinfer.problem.problem import Problem
 from pdeinfer.problem.questions import queries_of
 from pdeinfer.progress import Progress, unwatched
@@ -19,9 +18,10 @@ from pdeinfer.progress import Progress, unwatched
 if TYPE_CHECKING:
     import numpy as np
 
-    from pdeinfer.big_data import Fitted
-    from pdeinfer.engines.checkpoint import Checkpoint
-    from pdeinfer.engines.run import Draws, Run
+    from pdeinfer.engines.big_data import Fitted
+    from pdeinfer.engines.execution.checkpoint import Checkpoint
+    from pdeinfer.engines.execution.run import Draws, Run
+    from pdeinfer.engines.registry import Engine
     from pdeinfer.posterior.checks import Check
     from pdeinfer.posterior.posterior import Posterior
     from pdeinfer.problem.statement import Statement
@@ -56,7 +56,7 @@ def infer(
     kind, notes = choose_model(problem)
     settings = problem.engine
 
-    from pdeinfer.engines.run import Run
+    from pdeinfer.engines.execution.run import Run
     from pdeinfer.results.result import Result
 
     kept = None if checkpoint is None else _checkpoint(problem, Path(checkpoint))
@@ -68,7 +68,8 @@ def infer(
 
 def fit(problem: Problem, kind: str, run: "Run") -> "Fitted":
     """The draws of `problem` under a model of this kind, and the model's checks: all of `infer` but the result."""
-    from pdeinfer import big_data, blas
+    from pdeinfer import blas
+    from pdeinfer.engines import big_data
     from pdeinfer.posterior.model import Costly, Interpolating
 
     # Choosing a resolution may take half of the time, so that a run that is cut short still has draws.
@@ -79,12 +80,12 @@ def fit(problem: Problem, kind: str, run: "Run") -> "Fitted":
 
     def sample(posterior: "Posterior", engine: str) -> "Fitted":
         if isinstance(posterior.model, Costly):
-            from pdeinfer import costly
+            from pdeinfer.engines import surrogates
 
-            return costly.fit(posterior, problem.engine, run, _engine(engine).run)
+            return surrogates.fit(posterior, problem.engine, run, _engine(engine))
         model = posterior.model
         quick = model.interpolated if isinstance(model, Interpolating) and engine != "map" else model
-        draws = _engine(engine).run(replace(posterior, model=quick), problem.engine, run)
+        draws = _engine(engine)(replace(posterior, model=quick), problem.engine, run)
         run.progress("summarising", None)
         checks = _model_checks(posterior, draws)
         return big_data.Fitted(replace(posterior, model=draws.model or posterior.model), draws, checks)
@@ -128,7 +129,7 @@ def choose_model(problem: Problem) -> tuple[str, list[str]]:
         kind = "network"
     obstacles: list[str] = []
     for candidate in _PREFERRED if kind == "auto" else (kind,):
-        if (obstacle := _model(candidate).obstacle(statement)) is None:
+        if (obstacle := registry.obstacle(candidate, statement)) is None:
             why = "; ".join(obstacles) or "the equations and conditions determine the solution"
             return candidate, [f"The model is {candidate}: {why}."] if kind == "auto" else []
         obstacles.append(f"{candidate} cannot do the job, as {obstacle}")
@@ -138,22 +139,24 @@ def choose_model(problem: Problem) -> tuple[str, list[str]]:
 def _posterior(
     problem: Problem, statement: "Statement", kind: str, seed: int, progress: Progress, stop: Callable[[], bool]
 ) -> "Posterior":
-    from pdeinfer.posterior.noise import Noise
+    from pdeinfer.posterior.likelihood.noise import Noise
     from pdeinfer.posterior.posterior import Posterior
 
-    noise, builder = Noise.of(statement), _model(kind)
+    noise, build = Noise.of(statement), registry.builder(kind).build
     if kind == "network" and statement.equations and problem.engine.kind not in _EXACT_ON_NETWORKS:
-        builder = _model("network.trained")
+        from pdeinfer.models.collocation.network import trained
+
+        build = trained.build
         if problem.engine.kind == "dropout":
-            return Posterior(statement, builder.untrained(statement, problem.model), noise)
-    return Posterior(statement, builder.build(statement, problem.model, noise, seed, progress, stop), noise)
+            return Posterior(statement, trained.untrained(statement, problem.model), noise)
+    return Posterior(statement, build(statement, problem.model, noise, seed, progress, stop), noise)
 
 
 def _checkpoint(problem: Problem, path: Path) -> "Checkpoint":
     """A run that goes on may have another time limit, and nothing else."""
     from importlib.metadata import version
 
-    from pdeinfer.engines.checkpoint import Checkpoint
+    from pdeinfer.engines.execution.checkpoint import Checkpoint
     from pdeinfer.posterior.journal import digest
 
     clocks = {"max_time", "checkpoint_every"}
@@ -162,12 +165,14 @@ def _checkpoint(problem: Problem, path: Path) -> "Checkpoint":
     return Checkpoint(path, identity, problem.engine.checkpoint_every)
 
 
-def _model(kind: str) -> ModuleType:
-    return importlib.import_module(f"pdeinfer.models.{kind}")
+def _engine(kind: str) -> "Engine":
+    from pdeinfer.engines.registry import engine_named
 
+    if kind == "dropout":
+        from pdeinfer import dropout
 
-def _engine(kind: str) -> ModuleType:
-    return importlib.import_module("pdeinfer.dropout" if kind == "dropout" else f"pdeinfer.engines.{kind}")
+        return dropout.run
+    return engine_named(kind)
 
 
 def _model_checks(posterior: "Posterior", draws: "Draws") -> "list[Check]":

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import pdeinfer
-from pdeinfer.models.basis.solver import Manner
+from pdeinfer.models.collocation.equations.solver import Manner
 from pdeinfer.posterior.model import Request
-from pdeinfer.problem.expression import Field
+from pdeinfer.symbolic.expression import Field
 
 PI = np.pi
 SQUARE = {"x": [0, 1], "y": [0, 1]}
@@ -275,7 +275,7 @@ def test_an_unstable_front_does_not_widen_its_diffusivity(tmp_path):
 
 
 def test_a_network_too_large_to_solve_holds_its_hidden_weights_and_is_not_trusted(tmp_path, monkeypatch):
-    from pdeinfer.models.basis import manner
+    from pdeinfer.models.collocation.selection import update_policy as manner
 
     monkeypatch.setattr(manner, "SMALL", 0)
     monkeypatch.setattr(manner, "_solves_at", lambda *given: False)

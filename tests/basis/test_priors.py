@@ -9,13 +9,13 @@ from hypothesis import strategies as st
 from scipy import special
 
 import pdeinfer
-from pdeinfer.models.basis.design import Design, narrowed
-from pdeinfer.models.basis.scales import Scales
-from pdeinfer.models.basis.sites import Site
-from pdeinfer.models.kernel.stationary import stationary_modes
-from pdeinfer.models.kernel.wide_limit import covariance, wide_limit_modes
-from pdeinfer.models.layers.architecture import Architecture, Features
-from pdeinfer.problem.expression import Field
+from pdeinfer.models.collocation.basis.design import Design, narrowed
+from pdeinfer.models.collocation.basis.scales import Scales
+from pdeinfer.models.collocation.basis.sites import Site
+from pdeinfer.models.collocation.kernel.stationary import stationary_modes
+from pdeinfer.models.collocation.kernel.wide_limit import covariance, wide_limit_modes
+from pdeinfer.models.collocation.layers.architecture import Architecture, Features
+from pdeinfer.symbolic.expression import Field
 
 
 def statement(**domain):

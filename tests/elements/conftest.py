@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from pdeinfer.models import elements
+from pdeinfer.posterior.likelihood.noise import Noise
 from pdeinfer.posterior.model import Request
-from pdeinfer.posterior.noise import Noise
 from pdeinfer.posterior.posterior import Posterior
 from pdeinfer.problem.problem import Problem
 

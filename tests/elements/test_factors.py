@@ -3,12 +3,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pdeinfer.models.elements import forward
 from pdeinfer.models.elements.banded import Banded
+from pdeinfer.models.elements.discretisation.esdirk import Timeline
+from pdeinfer.models.elements.discretisation.spaces import Box
 from pdeinfer.models.elements.dissection import dissect
-from pdeinfer.models.elements.spaces import Box
+from pdeinfer.models.elements.solvers import forward
 from pdeinfer.models.elements.sparse_lu import Sparse
-from pdeinfer.models.elements.timeline import Timeline
 from pdeinfer.problem.statement import Axis
 
 

@@ -9,8 +9,8 @@ import pytest
 
 import pdeinfer
 from pdeinfer.models import elements
-from pdeinfer.posterior.gaussian import laplace
-from pdeinfer.posterior.mode import find_mode
+from pdeinfer.posterior.gaussian.low_rank import laplace
+from pdeinfer.posterior.gaussian.mode import find_mode
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 # The folder of the data, and each unknown's median and sd, computed by independent means.

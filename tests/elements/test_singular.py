@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import pdeinfer
+from pdeinfer.models.elements.discretisation.grading import graded, singular_vertices
+from pdeinfer.models.elements.discretisation.spaces import Unstructured
 from pdeinfer.models.elements.facets import facets_of
-from pdeinfer.models.elements.form import weak_form
-from pdeinfer.models.elements.grading import graded, singular_vertices
-from pdeinfer.models.elements.spaces import Unstructured
+from pdeinfer.models.elements.form.weak import weak_form
 from pdeinfer.posterior.model import Request
 
 # Harmonic, and without flux through the two walls that meet in the origin.

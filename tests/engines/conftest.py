@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from pdeinfer.posterior.likelihood.noise import Noise
 from pdeinfer.posterior.model import Linearization
-from pdeinfer.posterior.noise import Noise
 from pdeinfer.posterior.posterior import Posterior
 from pdeinfer.posterior.pytree import PyTree
-from pdeinfer.problem.expression import Field
 from pdeinfer.problem.statement import Axis, Domain, Prior, Statement, Table, Unknown
+from pdeinfer.symbolic.expression import Field
 
 
 class BlackBox(PyTree):

@@ -5,10 +5,10 @@ from functools import partial
 import numpy as np
 import pytest
 
-from pdeinfer.engines import eki, laplace, vi
-from pdeinfer.engines import map as map_engine
-from pdeinfer.engines.importance import pareto_k, weigh
-from pdeinfer.engines.run import Run
+from pdeinfer.engines.approximate import eki, laplace, vi
+from pdeinfer.engines.approximate.importance import pareto_k, weigh
+from pdeinfer.engines.execution.run import Run
+from pdeinfer.engines.optimise import map as map_engine
 from pdeinfer.errors import InputError
 from pdeinfer.problem.settings import EngineSettings
 from pdeinfer.problem.statement import Prior

@@ -6,15 +6,16 @@ import numpy as np
 import pytest
 
 import pdeinfer
-from pdeinfer.engines import auto, pcn
-from pdeinfer.engines.laplace import approximate
-from pdeinfer.engines.run import Run
-from pdeinfer.posterior.gaussian import laplace
-from pdeinfer.posterior.mode import find_mode
+from pdeinfer.engines import auto
+from pdeinfer.engines.approximate.laplace import approximate
+from pdeinfer.engines.execution.run import Run
+from pdeinfer.engines.mcmc import pcn
+from pdeinfer.posterior.gaussian.low_rank import laplace
+from pdeinfer.posterior.gaussian.mode import find_mode
 from pdeinfer.posterior.model import Request
-from pdeinfer.problem.expression import Field
 from pdeinfer.problem.settings import EngineSettings
 from pdeinfer.problem.statement import Prior
+from pdeinfer.symbolic.expression import Field
 
 
 def run(engine, posterior, ess=1000, seed=0, **settings):

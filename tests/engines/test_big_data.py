@@ -6,19 +6,20 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pdeinfer
-from pdeinfer import big_data
-from pdeinfer.engines import laplace, sgmcmc
-from pdeinfer.engines.importance import weigh
-from pdeinfer.engines.run import Run
+from pdeinfer.engines import big_data
+from pdeinfer.engines.approximate import laplace
+from pdeinfer.engines.approximate.importance import weigh
+from pdeinfer.engines.execution.run import Run
+from pdeinfer.engines.mcmc import sgmcmc
 from pdeinfer.errors import InputError
 from pdeinfer.inference import fit, with_settings
-from pdeinfer.posterior import compression
-from pdeinfer.posterior.batches import Batched
+from pdeinfer.posterior.likelihood import compression
+from pdeinfer.posterior.likelihood.noise import Noise
+from pdeinfer.posterior.minibatches import Batched
 from pdeinfer.posterior.model import Request
-from pdeinfer.posterior.noise import Noise
-from pdeinfer.problem.expression import Field
 from pdeinfer.problem.settings import EngineSettings
 from pdeinfer.problem.statement import Axis, Domain, Errors, Prior, Statement, Table
+from pdeinfer.symbolic.expression import Field
 
 ROWS = compression.LONG + 1000
 X = np.random.default_rng(0).random(ROWS)

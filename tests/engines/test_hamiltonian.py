@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from scipy import signal
 
 import pdeinfer
-from pdeinfer.engines import hmc
 from pdeinfer.engines.diagnostics import diagnose
-from pdeinfer.engines.run import Run
-from pdeinfer.engines.stopping import assess
+from pdeinfer.engines.execution.run import Run
+from pdeinfer.engines.mcmc.hamiltonian import hmc
+from pdeinfer.engines.mcmc.stopping import assess
 from pdeinfer.posterior.outputs import Monitor
 from pdeinfer.problem.settings import EngineSettings
 

@@ -13,10 +13,10 @@ import numpy as np
 import pytest
 
 import pdeinfer
-from pdeinfer.engines import record
-from pdeinfer.engines.chains import run_chains
-from pdeinfer.engines.checkpoint import Checkpoint
-from pdeinfer.engines.run import Run
+from pdeinfer.engines.execution.checkpoint import Checkpoint
+from pdeinfer.engines.execution.run import Run
+from pdeinfer.engines.mcmc import record
+from pdeinfer.engines.mcmc.chains import run_chains
 from pdeinfer.errors import InputError
 
 

@@ -5,10 +5,10 @@ from hypothesis import strategies as st
 from scipy import optimize
 
 from pdeinfer.errors import InferenceError
-from pdeinfer.posterior.curvature import DenseJacobian
-from pdeinfer.posterior.gaussian import laplace
-from pdeinfer.posterior.least_squares import Fit, minimise
-from pdeinfer.posterior.mode import find_mode
+from pdeinfer.posterior.gaussian.curvature import DenseJacobian
+from pdeinfer.posterior.gaussian.least_squares import Fit, minimise
+from pdeinfer.posterior.gaussian.low_rank import laplace
+from pdeinfer.posterior.gaussian.mode import find_mode
 
 METHODS = ["gauss-newton", "gauss-newton-cg", "newton-cg", "bfgs"]
 

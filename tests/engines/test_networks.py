@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 import pdeinfer
-from pdeinfer.engines import starts
-from pdeinfer.engines.run import Run
+from pdeinfer.engines.execution.run import Run
+from pdeinfer.engines.mcmc import starts
 from pdeinfer.inference import fit, with_settings
-from pdeinfer.models.network import dropout
+from pdeinfer.models.collocation.network import dropout
 from pdeinfer.posterior.model import Request
-from pdeinfer.problem.expression import Field
+from pdeinfer.symbolic.expression import Field
 
 X = np.linspace(0, 1, 12)
 

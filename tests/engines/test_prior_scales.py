@@ -6,7 +6,7 @@ import pytest
 import pdeinfer
 from pdeinfer.errors import InputError
 from pdeinfer.posterior.model import Request
-from pdeinfer.problem.expression import Field
+from pdeinfer.symbolic.expression import Field
 
 X = np.linspace(0, 1, 25)
 Y = 2 * np.sin(9 * X) + 0.2 * np.random.default_rng(0).standard_normal(len(X))

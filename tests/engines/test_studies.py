@@ -9,9 +9,9 @@ import pytest
 from typer.testing import CliRunner
 
 import pdeinfer
-from pdeinfer import calibration
 from pdeinfer.cli.app import app
 from pdeinfer.errors import InputError
+from pdeinfer.studies import calibration
 
 PROBLEM = """
 fields = ["u"]

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import pdeinfer
 from pdeinfer.errors import InputError
-from pdeinfer.mantle.sheets import slab_tops
+from pdeinfer.models.mantle.sheets import slab_tops
 from pdeinfer.problem.earth import sphere
 from pdeinfer.problem.earth.grids import Grid, read_grid
 

@@ -11,11 +11,11 @@ from scipy.interpolate import RectBivariateSpline
 
 import pdeinfer
 from pdeinfer.mantle import MantleModel
-from pdeinfer.mantle.flow import MantleFlow
-from pdeinfer.posterior.gaussian import laplace
-from pdeinfer.posterior.mode import find_mode
+from pdeinfer.models.mantle.flow import MantleFlow
+from pdeinfer.posterior.gaussian.low_rank import laplace
+from pdeinfer.posterior.gaussian.mode import find_mode
 from pdeinfer.posterior.model import Request
-from pdeinfer.problem.expression import Field
+from pdeinfer.symbolic.expression import Field
 
 SMALL = Path(__file__).with_name("small.toml")
 

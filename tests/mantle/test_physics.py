@@ -10,11 +10,12 @@ from hypothesis import strategies as st
 from scipy import integrate, stats
 
 import pdeinfer
-from pdeinfer.mantle import MantleModel, structure
-from pdeinfer.mantle.physics import Physics
+from pdeinfer.mantle import MantleModel
+from pdeinfer.models.mantle import structure
+from pdeinfer.models.mantle.physics import Physics
 from pdeinfer.posterior.model import Request
 from pdeinfer.posterior.taylor import taylor_test
-from pdeinfer.problem.expression import Field
+from pdeinfer.symbolic.expression import Field
 
 COARSE = {"weak": {"width": 160, "core": 40}, "mesh": {"finest": 44, "plates": 88, "coarsest": 710}}
 EQUATOR = {"section": {"start": [0, 0], "pole": [0, 90]}}

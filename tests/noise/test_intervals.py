@@ -10,9 +10,9 @@ import pytest
 from scipy.signal import lfilter
 
 import pdeinfer
-from pdeinfer.engines.run import Run
+from pdeinfer.engines.execution.run import Run
 from pdeinfer.inference import fit
-from pdeinfer.posterior.noise import Noise
+from pdeinfer.posterior.likelihood.noise import Noise
 
 pytestmark = pytest.mark.slow
 

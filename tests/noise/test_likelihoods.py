@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 
 from pdeinfer.errors import InputError
-from pdeinfer.posterior.noise import Noise
+from pdeinfer.posterior.likelihood.noise import Noise
 from pdeinfer.problem.problem import Problem
 
 ROWS = 24

@@ -1,8 +1,8 @@
 import pytest
 
-from pdeinfer.problem.calculus import evaluate
-from pdeinfer.problem.expression import Field
 from pdeinfer.problem.problem import Problem
+from pdeinfer.symbolic.calculus import evaluate
+from pdeinfer.symbolic.expression import Field
 
 
 @pytest.fixture

@@ -10,10 +10,11 @@ from hypothesis import strategies as st
 from scipy import special
 
 from pdeinfer.errors import InputError
-from pdeinfer.problem.calculus import differentiate, evaluate, interpolate, leaves, nodes
-from pdeinfer.problem.expression import Call, Coordinate, Field, Number, Parameter
 from pdeinfer.problem.problem import Problem
 from pdeinfer.problem.statement import Input
+from pdeinfer.symbolic.calculus import differentiate, evaluate, leaves, nodes
+from pdeinfer.symbolic.expression import Call, Coordinate, Field, Number, Parameter
+from pdeinfer.symbolic.inputs import interpolate
 
 BOX = Problem(
     fields={"u": {}, "v": {"components": 2}},

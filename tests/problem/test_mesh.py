@@ -3,9 +3,9 @@ import numpy as np
 import pytest
 
 from pdeinfer.errors import InputError
-from pdeinfer.problem.calculus import leaves
-from pdeinfer.problem.expression import Normal
 from pdeinfer.problem.problem import Problem
+from pdeinfer.symbolic.calculus import leaves
+from pdeinfer.symbolic.expression import Normal
 
 # An L of three unit squares. Point 8 is in no cell.
 POINTS = np.array([[0, 0], [1, 0], [2, 0], [0, 1], [1, 1], [2, 1], [0, 2], [1, 2], [9, 9]], float)

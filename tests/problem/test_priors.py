@@ -4,7 +4,7 @@ import pytest
 from scipy import stats
 
 from pdeinfer.errors import InputError
-from pdeinfer.posterior.unknowns import Unknowns
+from pdeinfer.posterior.prior.scalars import Unknowns
 from pdeinfer.problem.problem import Problem
 
 

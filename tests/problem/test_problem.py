@@ -9,8 +9,8 @@ import pytest
 import pdeinfer
 from pdeinfer.errors import InputError
 from pdeinfer.problem import limits
-from pdeinfer.problem.expression import Field, Parameter
 from pdeinfer.problem.problem import Problem, load
+from pdeinfer.symbolic.expression import Field, Parameter
 
 FILE = """\
 title = "Cooling"

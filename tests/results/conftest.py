@@ -1,6 +1,5 @@
 """A model whose posterior is known exactly, so that results are tested without any engine."""
 
-import sys
 import types
 from dataclasses import dataclass
 
@@ -8,16 +7,17 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from pdeinfer.engines.run import Draws
+from pdeinfer.engines.execution.run import Draws
+from pdeinfer.models import registry
 from pdeinfer.posterior.checks import Check
+from pdeinfer.posterior.likelihood.noise import Noise
 from pdeinfer.posterior.model import Request
-from pdeinfer.posterior.noise import Noise
 from pdeinfer.posterior.posterior import Posterior
-from pdeinfer.posterior.unknowns import Unknowns
-from pdeinfer.problem import calculus
-from pdeinfer.problem.expression import Field
+from pdeinfer.posterior.prior.scalars import Unknowns
 from pdeinfer.problem.problem import Problem
 from pdeinfer.results.result import Result
+from pdeinfer.symbolic import calculus
+from pdeinfer.symbolic.expression import Field
 
 
 @dataclass
@@ -70,7 +70,8 @@ def formula_is_a_model(monkeypatch):
             np.testing.assert_array_equal(state[name], array)
         return Formula(statement)
 
-    monkeypatch.setitem(sys.modules, "pdeinfer.models.formula", types.SimpleNamespace(restore=restore))
+    builder, own = registry.builder, types.SimpleNamespace(restore=restore)
+    monkeypatch.setattr(registry, "builder", lambda kind: own if kind == "formula" else builder(kind))
 
 
 def exact_moments(posterior):

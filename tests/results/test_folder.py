@@ -6,7 +6,7 @@ import pytest
 
 from pdeinfer.errors import InputError
 from pdeinfer.interrupts import finishing
-from pdeinfer.results.folder import check_writable, replace_together
+from pdeinfer.results.store.folder import check_writable, replace_together
 
 NAMES = ("first", "second", "last")
 

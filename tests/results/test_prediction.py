@@ -4,7 +4,7 @@ from scipy import stats
 
 from pdeinfer.errors import InputError
 from pdeinfer.problem.statement import Mesh
-from pdeinfer.results.quadrature import _on_mesh
+from pdeinfer.results.predict.quadrature import _on_mesh
 
 
 def scalars(result, draws):

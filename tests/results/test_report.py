@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from pdeinfer.errors import InputError
-from pdeinfer.results.typeset import formula
+from pdeinfer.results.report.typeset import formula
 
 HOSTILE = "<script>alert(1)</script><img src=x onerror=alert(2)> {{ 7*7 }} {% raw %} $\\frac{$ & </pre></title>"
 
@@ -79,7 +79,7 @@ def test_dropout_is_never_called_a_posterior(exact):
 
 
 def test_the_band_is_the_central_95_percent(line, monkeypatch):
-    monkeypatch.setattr("pdeinfer.results.plot_fields.DRAWS", 10**6)
+    monkeypatch.setattr("pdeinfer.results.report.plot_fields.DRAWS", 10**6)
     axes = line.plot("u").axes[0]
     outline = axes.collections[0].get_paths()[0].vertices
     at_end = outline[outline[:, 0] == 1, 1]

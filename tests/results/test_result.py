@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 
 from pdeinfer.errors import InputError
 from pdeinfer.posterior.checks import Check
-from pdeinfer.results import build, fields, summary
+from pdeinfer.results import build, summary
+from pdeinfer.results.predict import fields
 from pdeinfer.results.result import load_result
 
 

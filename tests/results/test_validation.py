@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from scipy import signal, stats
 
-from pdeinfer.results import scoring
-from pdeinfer.results.new_sensors import NewSensors
-from pdeinfer.results.sensitivity import power_scaling
+from pdeinfer.results.predict.new_sensors import NewSensors
+from pdeinfer.results.validate import scoring
+from pdeinfer.results.validate.sensitivity import power_scaling
 
 LATE = {"holdout": {"x": {"above": 0.6}}}
 

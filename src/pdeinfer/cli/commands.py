@@ -12,7 +12,7 @@ from pdeinfer.cli.options import DataDir, Engine, Ess, File, MaxTime, Model, Qui
 from pdeinfer.cli.status import Status
 from pdeinfer.errors import InputError
 from pdeinfer.interrupts import finishing
-from pdeinfer.results.folder import check_writable
+from pdeinfer.results.store.folder import check_writable
 
 CHECKPOINT = "pdeinfer.checkpoint"
 
@@ -72,7 +72,7 @@ def check(file: File, model: Model = None, data_dir: DataDir = None) -> Status:
     """Show what was understood of a problem, without inference."""
     from pdeinfer.inference import choose_model, with_settings
     from pdeinfer.problem.questions import queries_of
-    from pdeinfer.results import description
+    from pdeinfer.results.report import description
 
     problem = with_settings(checked(file, data_dir), model)
     statement, (kind, reasons) = problem.statement, choose_model(problem)
@@ -104,7 +104,7 @@ def simulate(
     problem, truth = load(file, data_dir), assignments(true)
     check_writable(out)
     with progress_bar(quiet) as progress:
-        from pdeinfer import simulation
+        from pdeinfer.studies import simulation
 
         made = simulation.simulate(problem, truth, seed=seed, noise=noise, progress=progress)
         written = made.save(out)

@@ -17,8 +17,8 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 
 from pdeinfer import ranks
 from pdeinfer.problem import units
+from pdeinfer.results.report.terminal import printable, table
 from pdeinfer.results.summary import answer
-from pdeinfer.results.terminal import printable, table
 
 UNWRAPPED = 120  # columns, for output that goes to a file or a pipe
 

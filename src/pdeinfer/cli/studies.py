@@ -23,7 +23,7 @@ from pdeinfer.cli.options import (
 )
 from pdeinfer.cli.status import Status
 from pdeinfer.interrupts import finishing
-from pdeinfer.results.folder import check_writable
+from pdeinfer.results.store.folder import check_writable
 from pdeinfer.results.summary import answer
 
 
@@ -50,10 +50,10 @@ def cross_validate(
         for kind in list[str | None](names_in(model)) or [None]
     }
     with progress_bar(quiet) as progress, processes(workers) as executor:
-        from pdeinfer import crossvalidation
+        from pdeinfer.studies import cross_validation
 
         settings = {"engine": engine, "seed": seed, "ess": ess, "max_time": max_time, "executor": executor}
-        scored = crossvalidation.cross_validate(candidates, folds=folds, by=by, progress=progress, **settings)
+        scored = cross_validation.cross_validate(candidates, folds=folds, by=by, progress=progress, **settings)
     show_frame(scored.folds.drop(columns=["error_ratio"]))
     show_frame(scored.summary().reset_index())
     say("\nA higher log score is better; a candidate less than two errors behind is not told apart from the best.")
@@ -79,7 +79,7 @@ def compare(
     problem = checked(file, data_dir)
     check_writable(out)
     with progress_bar(quiet) as progress, processes(workers) as executor:
-        from pdeinfer import comparison
+        from pdeinfer.studies import comparison
 
         settings = {"seed": seed, "ess": ess, "max_time": max_time, "executor": executor}
         compared = comparison.compare(
@@ -116,7 +116,7 @@ def calibrate(
     problem = checked(file, data_dir)
     check_writable(out)
     with progress_bar(quiet) as progress, processes(workers) as executor:
-        from pdeinfer import calibration
+        from pdeinfer.studies import calibration
 
         settings: dict[str, Any] = {"model": model, "engine": engine, "seed": seed, "ess": ess, "max_time": max_time}
         found = calibration.calibrate(problem, count=count, progress=progress, executor=executor, **settings)

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from pdeinfer.engines import laplace
-from pdeinfer.engines.adaptation import MOST_ADAPTED, adapted
-from pdeinfer.engines.conditional import conditional
-from pdeinfer.engines.importance import Weighted, weigh
-from pdeinfer.engines.run import Draws, Run
+from pdeinfer.engines.approximate import laplace
+from pdeinfer.engines.approximate.conditional import conditional
+from pdeinfer.engines.approximate.importance import Weighted, weigh
+from pdeinfer.engines.approximate.population import MOST_ADAPTED, adapted
+from pdeinfer.engines.execution.run import Draws, Run
 from pdeinfer.posterior.checks import Check
 from pdeinfer.posterior.linearised import with_derivatives
 from pdeinfer.posterior.model import Layered
@@ -16,7 +16,7 @@ from pdeinfer.problem.settings import EngineSettings
 
 def run(posterior: Posterior, settings: EngineSettings, run: Run) -> Draws:
     if isinstance(posterior.model, Layered):
-        from pdeinfer.engines import hmc
+        from pdeinfer.engines.mcmc.hamiltonian import hmc
 
         return _explained(hmc.run(posterior, settings, run), "hmc, as no Gaussian describes a network's weights")
     adaptable = posterior.size <= MOST_ADAPTED
@@ -38,11 +38,11 @@ def run(posterior: Posterior, settings: EngineSettings, run: Run) -> Draws:
             return _explained(draws, f"importance sampling from an adapted mixture, as {reason}")
         reason += f", nor was an adapted mixture ({_figures(weighted) if covers else 'it misses the tails'})"
     if posterior.differentiable:
-        from pdeinfer.engines import hmc
+        from pdeinfer.engines.mcmc.hamiltonian import hmc
 
         draws = hmc.sample("hmc", posterior, settings, run, first.mixture)
     else:
-        from pdeinfer.engines import pcn
+        from pdeinfer.engines.mcmc import pcn
 
         draws = pcn.sample(posterior, settings, run, first.mixture, jumps)
     draws.details |= {"laplace_log_evidence": first.mixture.log_evidence}

@@ -9,8 +9,8 @@ import numpy as np
 
 from pdeinfer.posterior.model import Linearization, Model, Request
 from pdeinfer.posterior.posterior import Posterior
-from pdeinfer.problem import calculus
-from pdeinfer.problem.expression import Field, Function
+from pdeinfer.symbolic import calculus
+from pdeinfer.symbolic.expression import Field, Function
 
 _POINT = "linearised_about"
 _NUDGE = 1e-7

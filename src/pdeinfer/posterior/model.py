@@ -13,8 +13,8 @@ import numpy as np
 
 from pdeinfer.posterior.checks import Check
 from pdeinfer.posterior.journal import Journal
-from pdeinfer.problem.expression import Expression
 from pdeinfer.problem.statement import Side, Table
+from pdeinfer.symbolic.expression import Expression
 
 type Array = Any  # NumPy's, JAX's, or a tracer
 type Product = Callable[[np.ndarray], np.ndarray]  # a linear map that takes and gives one vector a row

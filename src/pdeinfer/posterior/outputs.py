@@ -6,8 +6,8 @@ import numpy as np
 
 from pdeinfer.posterior.model import Request
 from pdeinfer.posterior.posterior import Posterior
-from pdeinfer.problem.expression import Function
 from pdeinfer.problem.statement import Axis, Quantity, Statement
+from pdeinfer.symbolic.expression import Function
 
 _POINTS_PER_AXIS = {0: 1, 1: 101, 2: 41, 3: 17, 4: 9}
 _PROBES = 200

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from pdeinfer.errors import InputError
+from pdeinfer.posterior.likelihood.noise import Noise
 from pdeinfer.posterior.model import Array, Differentiable, Linearization, Model, Traceable
-from pdeinfer.posterior.noise import Noise
-from pdeinfer.posterior.unknowns import Unknowns
+from pdeinfer.posterior.prior.scalars import Unknowns
 from pdeinfer.problem.statement import Statement
 
 _PREDICTIONS_AT_ONCE = 8_000_000

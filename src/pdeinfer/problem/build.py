@@ -8,22 +8,22 @@ import numpy as np
 
 from pdeinfer.errors import InputError
 from pdeinfer.problem import conditions, limits, measurements, priors
-from pdeinfer.problem.calculus import has_point_source, nodes
 from pdeinfer.problem.domain import build_domain
-from pdeinfer.problem.expression import Expression, Field, Function, Parameter
 from pdeinfer.problem.files import Files
 from pdeinfer.problem.inputs import build_input, coverage_notes
 from pdeinfer.problem.keys import DataKeys, ExperimentKeys, InputKeys, UnknownKeys
+from pdeinfer.problem.language.names import declare_constant, require_name
+from pdeinfer.problem.language.scope import Definition, Scope
+from pdeinfer.problem.language.tensors import NeedsSide, Tensor, tensor
+from pdeinfer.problem.language.terms import Term
 from pdeinfer.problem.messages import at, listing, no_such
-from pdeinfer.problem.names import declare_constant, require_name
 from pdeinfer.problem.noise import noise_unknowns
 from pdeinfer.problem.prior_factors import prior_factors
-from pdeinfer.problem.scope import Definition, Scope
 from pdeinfer.problem.statement import Axis, Domain, Equation, Input, Quantity, Statement, Table, Unknown
 from pdeinfer.problem.tables.records import Request, read_records
-from pdeinfer.problem.tensors import NeedsSide, Tensor, tensor
-from pdeinfer.problem.terms import Term
 from pdeinfer.problem.units import PURE, Unit, parse_unit
+from pdeinfer.symbolic.calculus import has_point_source, nodes
+from pdeinfer.symbolic.expression import Expression, Field, Function, Parameter
 
 if TYPE_CHECKING:
     from pdeinfer.problem.problem import Problem

@@ -3,14 +3,14 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from pdeinfer.errors import InputError
-from pdeinfer.problem.algebra import ZERO, subtract
-from pdeinfer.problem.calculus import differentiate, has_point_source, leaves, nodes, substitute
 from pdeinfer.problem.domain import side_named
-from pdeinfer.problem.expression import Call, Expression, Field, Parameter
 from pdeinfer.problem.keys import InitialKeys
+from pdeinfer.problem.language.scope import Scope
 from pdeinfer.problem.messages import at, shorten
-from pdeinfer.problem.scope import Scope
 from pdeinfer.problem.statement import Domain, Equation, Side
+from pdeinfer.symbolic.algebra import ZERO, subtract
+from pdeinfer.symbolic.calculus import differentiate, has_point_source, leaves, nodes, substitute
+from pdeinfer.symbolic.expression import Call, Expression, Field, Parameter
 
 
 def interior(texts: Sequence[str], scope: Scope) -> Iterator[Equation]:

@@ -9,9 +9,9 @@ from pdeinfer.errors import InputError
 from pdeinfer.problem import mesh as meshes
 from pdeinfer.problem.files import Files
 from pdeinfer.problem.keys import DomainKeys
+from pdeinfer.problem.language.names import amount
+from pdeinfer.problem.language.scope import Scope
 from pdeinfer.problem.messages import at, listing, no_such
-from pdeinfer.problem.names import amount
-from pdeinfer.problem.scope import Scope
 from pdeinfer.problem.statement import Axis, Domain, Side
 from pdeinfer.problem.tables.dates import is_date, parse_date, seconds_between
 from pdeinfer.problem.units import PURE, parse_unit

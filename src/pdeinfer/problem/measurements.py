@@ -7,18 +7,18 @@ from pathlib import PurePath
 import numpy as np
 
 from pdeinfer.errors import InputError
-from pdeinfer.problem import tensors
-from pdeinfer.problem.calculus import has_point_source
 from pdeinfer.problem.domain import clipped, first_outside, side_named, side_position
 from pdeinfer.problem.files import Arrays, Files
 from pdeinfer.problem.keys import DataKeys
+from pdeinfer.problem.language import tensors
+from pdeinfer.problem.language.scope import Scope
+from pdeinfer.problem.language.terms import Term
 from pdeinfer.problem.messages import at
 from pdeinfer.problem.noise import with_noise
-from pdeinfer.problem.scope import Scope
 from pdeinfer.problem.statement import Domain, Side, Table
 from pdeinfer.problem.tables.records import Request, read_records
-from pdeinfer.problem.terms import Term
 from pdeinfer.problem.units import parse_unit
+from pdeinfer.symbolic.calculus import has_point_source
 
 type Held = tuple[Table, np.ndarray]  # with the rows that are held out
 

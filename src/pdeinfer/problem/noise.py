@@ -10,10 +10,10 @@ from pdeinfer.errors import InputError
 from pdeinfer.problem import limits
 from pdeinfer.problem.files import Files
 from pdeinfer.problem.keys import NoiseKeys
+from pdeinfer.problem.language.names import amount
+from pdeinfer.problem.language.scope import Scope
 from pdeinfer.problem.messages import at, listing, no_such
-from pdeinfer.problem.names import amount
 from pdeinfer.problem.priors import SCALAR_FAMILIES, is_positive, log_normal, require_covariance, scalar_prior
-from pdeinfer.problem.scope import Scope
 from pdeinfer.problem.series import along_axis, scatter, spacing, thins_out
 from pdeinfer.problem.statement import Errors, Prior, Statement, Table, Unknown
 from pdeinfer.problem.tables.matrix import read_matrix

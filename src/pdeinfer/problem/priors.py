@@ -8,10 +8,10 @@ import numpy as np
 
 from pdeinfer.errors import InputError
 from pdeinfer.problem import limits
+from pdeinfer.problem.language.scope import Scope
+from pdeinfer.problem.language.syntax import Node, parse
 from pdeinfer.problem.messages import at, listing, no_such, shorten
-from pdeinfer.problem.scope import Scope
 from pdeinfer.problem.statement import Axis, Prior
-from pdeinfer.problem.syntax import Node, parse
 from pdeinfer.problem.units import PURE, Unit, parse_unit
 
 # The parameters of each family, in the order in which they may be given without names.

@@ -18,21 +18,21 @@ from pdeinfer.errors import InputError
 from pdeinfer.problem import keys as k
 from pdeinfer.problem import limits
 from pdeinfer.problem.build import Builder, quantities
-from pdeinfer.problem.calculus import has_point_source
 from pdeinfer.problem.domain import side_named
 from pdeinfer.problem.files import Arrays, Files, decode, read_bytes
+from pdeinfer.problem.language.scope import Scope
+from pdeinfer.problem.language.syntax import pointer
 from pdeinfer.problem.measurements import with_names
 from pdeinfer.problem.messages import at, no_such
-from pdeinfer.problem.scope import Scope
 from pdeinfer.problem.settings import EngineSettings, ModelSettings
 from pdeinfer.problem.settings.base import Section
 from pdeinfer.problem.settings.mantle import MantleKeys
 from pdeinfer.problem.settings.predict import Question
 from pdeinfer.problem.settings.simulate import SimulateSettings
 from pdeinfer.problem.statement import Quantity, Side, Statement
-from pdeinfer.problem.syntax import pointer
 from pdeinfer.problem.units import parse_unit
 from pdeinfer.problem.validation import explain
+from pdeinfer.symbolic.calculus import has_point_source
 
 
 def _field_table(fields: Any) -> Any:

@@ -11,15 +11,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pdeinfer.errors import InputError
-from pdeinfer.problem import algebra, limits
-from pdeinfer.problem.calculus import leaves
+from pdeinfer.problem import limits
 from pdeinfer.problem.domain import first_outside, side_named, side_position
-from pdeinfer.problem.expression import Coordinate, Expression, Function, Number, Parameter
 from pdeinfer.problem.messages import at, listing, no_such, shorten
 from pdeinfer.problem.settings.predict import Question
 from pdeinfer.problem.statement import Axis, Quantity, Side, Statement
 from pdeinfer.problem.tables.columns import time_value
 from pdeinfer.problem.units import magnitude, parse_unit
+from pdeinfer.symbolic import algebra
+from pdeinfer.symbolic.calculus import leaves
+from pdeinfer.symbolic.expression import Coordinate, Expression, Function, Number, Parameter
 
 if TYPE_CHECKING:
     from pdeinfer.problem.problem import Problem

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pdeinfer.problem.expression import Expression
+from pdeinfer.symbolic.expression import Expression
+from pdeinfer.symbolic.inputs import Input
 
 if TYPE_CHECKING:
     from pdeinfer.problem.earth.earth import Earth
@@ -94,16 +95,6 @@ class Unknown:
     prior: Prior
     unit: str | None = None
     axes: tuple[str, ...] = ()  # the coordinates that an unknown function depends on
-
-
-@dataclass(frozen=True, eq=False)
-class Input:
-    """A known function, interpolated linearly on a grid."""
-
-    axes: tuple[str, ...]
-    grid: tuple[np.ndarray, ...]
-    values: np.ndarray
-    unit: str | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,18 +13,21 @@ import numpy as np
 import xarray as xr
 from scipy.special import ndtri
 
-from pdeinfer.engines.run import Draws
+from pdeinfer.engines.execution.run import Draws
 from pdeinfer.errors import InferenceError
 from pdeinfer.posterior.checks import Check
 from pdeinfer.posterior.model import Request
 from pdeinfer.posterior.posterior import Posterior
 from pdeinfer.problem.problem import Problem
 from pdeinfer.problem.questions import Query, queries_of
-from pdeinfer.results import groups, prediction, sensitivity, summary, validation
-from pdeinfer.results.evaluation import SOLVED_DRAWS, evaluate, needs_model, needs_solves
-from pdeinfer.results.examination import Examination
-from pdeinfer.results.fields import Output, outputs_of
-from pdeinfer.results.reduction import MOST_POINTS
+from pdeinfer.results import summary
+from pdeinfer.results.predict import prediction
+from pdeinfer.results.predict.evaluation import SOLVED_DRAWS, evaluate, needs_model, needs_solves
+from pdeinfer.results.predict.fields import Output, outputs_of
+from pdeinfer.results.predict.reduction import MOST_POINTS
+from pdeinfer.results.store import groups
+from pdeinfer.results.validate import sensitivity, validation
+from pdeinfer.results.validate.examination import Examination
 
 PRIOR_SCALARS = 4000
 LATENT_BYTES, FEWEST_LATENTS, MOST_LATENTS = 50_000_000, SOLVED_DRAWS, 4000

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import json
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -16,17 +15,18 @@ import xarray as xr
 
 from pdeinfer.errors import InputError
 from pdeinfer.interrupts import finishing
-from pdeinfer.results import folder, groups, summary
+from pdeinfer.results import summary
+from pdeinfer.results.store import folder, groups
 
 if TYPE_CHECKING:
     from rich.console import Group
 
-    from pdeinfer.engines.run import Draws
+    from pdeinfer.engines.execution.run import Draws
     from pdeinfer.posterior.checks import Check
     from pdeinfer.posterior.posterior import Posterior
     from pdeinfer.problem.problem import Problem
-    from pdeinfer.results.figures import Plot
-    from pdeinfer.results.prediction import Predictions
+    from pdeinfer.results.predict.prediction import Predictions
+    from pdeinfer.results.report.figures import Plot
 
 TREE, REPORT, SUMMARY = "posterior.nc", "report.html", "summary.json"
 
@@ -88,15 +88,15 @@ class Result:
     @cached_property
     def posterior(self) -> Posterior:
         """The map from `latents` to unknowns, fields and predicted data."""
-        from pdeinfer.posterior import batches, linearised
-        from pdeinfer.posterior.noise import Noise
+        from pdeinfer.models import registry
+        from pdeinfer.posterior import linearised, minibatches
+        from pdeinfer.posterior.likelihood.noise import Noise
         from pdeinfer.posterior.posterior import Posterior
 
-        # Found by name, as `infer` finds it: results depend on no particular model.
-        package = importlib.import_module(f"pdeinfer.models.{self._record['model']}")
+        package = registry.builder(self._record["model"])
         statement = self.problem.statement
         state = groups.arrays_of(self.tree["model_state"].dataset)
-        model = batches.streamed_if_long(
+        model = minibatches.streamed_if_long(
             statement, lambda rows: linearised.restored(package.restore(rows, self.problem.model, state), state)
         )
         return Posterior(statement, model, Noise.of(statement))
@@ -132,7 +132,7 @@ class Result:
         Lists of coordinates go together point by point, or in every combination if `grid` is true. A coordinate that
         is left out runs over the output grid. `on` names a side, for `dn`.
         """
-        from pdeinfer.results.points import at_points
+        from pdeinfer.results.predict.points import at_points
 
         return at_points(self, expression, coordinates, constants or {}, unit, on, grid, draws)
 
@@ -144,7 +144,7 @@ class Result:
         draws: int | None = None,
     ) -> Predictions:
         """Answer questions written as in [predict]; by default, the problem's own. `constants` change for them all."""
-        from pdeinfer.results.prediction import ask
+        from pdeinfer.results.predict.prediction import ask
 
         return ask(self, questions, constants or {}, draws)
 
@@ -154,13 +154,13 @@ class Result:
         `what` may also be "unknowns", "pairs", "traces", "fits", "residuals" or "prior"; for the mantle, "flow" or
         "plates" too.
         """
-        from pdeinfer.results.plots import plot
+        from pdeinfer.results.report.plots import plot
 
         return plot(self.tree, self._record, what)
 
     def report(self) -> str:
         """The text of report.html."""
-        from pdeinfer.results.report import page
+        from pdeinfer.results.report.document import page
 
         return page(self)
 
@@ -179,17 +179,17 @@ class Result:
         return folder.replace_together(Path(directory), writers, _is_ours)
 
     def __rich__(self) -> Group:
-        from pdeinfer.results.terminal import render
+        from pdeinfer.results.report.terminal import render
 
         return render(self._record)
 
     def __repr__(self) -> str:
-        from pdeinfer.results.terminal import as_text
+        from pdeinfer.results.report.terminal import as_text
 
         return as_text(self)
 
     def _repr_html_(self) -> str:
-        from pdeinfer.results.report import card
+        from pdeinfer.results.report.document import card
 
         return card(self._record)
 

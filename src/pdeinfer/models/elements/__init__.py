@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from pdeinfer.errors import InputError
-from pdeinfer.models.elements.form import Form, weak_form
-from pdeinfer.models.elements.symbols import Unsupported
+from pdeinfer.models.elements.form.structure import Unsupported
+from pdeinfer.models.elements.form.weak import Form, weak_form
 from pdeinfer.problem.settings.elements import ElementsSettings
 from pdeinfer.problem.statement import Statement
 from pdeinfer.progress import Progress, unwatched
 
 if TYPE_CHECKING:
+    from pdeinfer.posterior.likelihood.noise import Noise
     from pdeinfer.posterior.model import Model
-    from pdeinfer.posterior.noise import Noise
 
 
 def obstacle(statement: Statement) -> str | None:
@@ -38,8 +38,8 @@ def build(
     stop: Callable[[], bool] = lambda: False,
 ) -> "Model":
     """At a resolution that is fine enough for the posterior, whatever the seed."""
-    from pdeinfer.models.elements.grading import first_layers
-    from pdeinfer.models.elements.layout import Resolution
+    from pdeinfer.models.elements.discretisation.grading import first_layers
+    from pdeinfer.models.elements.discretisation.resolution import Resolution
     from pdeinfer.models.elements.model import Elements
     from pdeinfer.models.elements.refinement import Refinement, require_solvable
     from pdeinfer.posterior.checks import Check
@@ -56,8 +56,8 @@ def build(
 
 def restore(statement: Statement, settings: ElementsSettings, state: Mapping[str, np.ndarray]) -> "Model":
     from pdeinfer.models.elements.correction import Corrected
+    from pdeinfer.models.elements.discretisation.resolution import Resolution
     from pdeinfer.models.elements.interpolant import Region
-    from pdeinfer.models.elements.layout import Resolution
     from pdeinfer.models.elements.model import Elements
 
     model = Elements(_form(statement), settings, Resolution(*map(int, state["resolution"])))

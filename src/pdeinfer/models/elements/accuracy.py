@@ -7,15 +7,15 @@ from functools import cached_property
 import numpy as np
 
 from pdeinfer.models.elements.correction import Corrected
-from pdeinfer.models.elements.extent import spans
+from pdeinfer.models.elements.discretisation.resolution import Resolution
+from pdeinfer.models.elements.form.breakpoints import spans
 from pdeinfer.models.elements.interpolant import Region
-from pdeinfer.models.elements.layout import Resolution
 from pdeinfer.models.elements.matern import Matern
 from pdeinfer.models.elements.model import Elements
-from pdeinfer.posterior.gaussian import Gaussian, laplace
-from pdeinfer.posterior.mode import Mode, find_mode
+from pdeinfer.posterior.gaussian.low_rank import Gaussian, laplace
+from pdeinfer.posterior.gaussian.mode import Mode, find_mode
+from pdeinfer.posterior.likelihood.noise import Noise
 from pdeinfer.posterior.model import Request
-from pdeinfer.posterior.noise import Noise
 from pdeinfer.posterior.posterior import Posterior
 from pdeinfer.problem.statement import Statement
 from pdeinfer.reference import simplex

@@ -9,8 +9,8 @@ from functools import partial
 import numpy as np
 from numba import njit
 
+from pdeinfer.models.elements.discretisation.esdirk import Timeline
 from pdeinfer.models.elements.lanes import LANES, aligned, less_product, load, product, quotient, store, zero_like
-from pdeinfer.models.elements.timeline import Timeline
 
 type Matrices = Callable[[slice], tuple[np.ndarray, np.ndarray | None]]  # stages -> dF/dU and dF/dV
 

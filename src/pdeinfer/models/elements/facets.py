@@ -5,7 +5,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from pdeinfer.models.elements.symbols import Unsupported
+from pdeinfer.models.elements.form.structure import Unsupported
 from pdeinfer.problem.statement import Domain, Mesh
 from pdeinfer.reference.element import CELL_TYPES, Element
 

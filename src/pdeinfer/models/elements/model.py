@@ -10,23 +10,29 @@ from typing import Any
 import numpy as np
 
 from pdeinfer.errors import InputError
-from pdeinfer.models.elements import layout
-from pdeinfer.models.elements.adjoint import Sensitivity
-from pdeinfer.models.elements.assembly import Assembly
 from pdeinfer.models.elements.banded import Banded
-from pdeinfer.models.elements.batches import in_columns, lanes_for
-from pdeinfer.models.elements.extent import measured_at
-from pdeinfer.models.elements.form import Form
-from pdeinfer.models.elements.forward import solve
-from pdeinfer.models.elements.grading import graded
+from pdeinfer.models.elements.discretisation.assembly import Assembly
+from pdeinfer.models.elements.discretisation.coefficients import TRAJECTORY
+from pdeinfer.models.elements.discretisation.grading import graded
+from pdeinfer.models.elements.discretisation.resolution import (
+    Resolution,
+    element_order,
+    mesh_lines,
+    space_axes,
+    stated_cells,
+    time_steps,
+)
+from pdeinfer.models.elements.discretisation.spaces import Box, Unstructured
+from pdeinfer.models.elements.form.breakpoints import measured_at
+from pdeinfer.models.elements.form.structure import fields_in
+from pdeinfer.models.elements.form.weak import Form
 from pdeinfer.models.elements.interpolant import Interpolant, Region
-from pdeinfer.models.elements.layout import Resolution
 from pdeinfer.models.elements.parameters import Parameters, Variables
-from pdeinfer.models.elements.sites import TRAJECTORY
-from pdeinfer.models.elements.spaces import Box, Unstructured
-from pdeinfer.models.elements.symbols import fields_in
-from pdeinfer.models.elements.system import Equations, Reading, System
-from pdeinfer.models.elements.tape import can_march
+from pdeinfer.models.elements.solvers.adjoint import Sensitivity
+from pdeinfer.models.elements.solvers.batches import in_columns, lanes_for
+from pdeinfer.models.elements.solvers.forward import solve
+from pdeinfer.models.elements.solvers.system import Equations, Reading, System
+from pdeinfer.models.elements.solvers.tape import can_march
 from pdeinfer.posterior.checks import Check
 from pdeinfer.posterior.model import Linearization, Product, Request
 from pdeinfer.problem.settings.elements import ElementsSettings
@@ -50,10 +56,10 @@ class Elements:
     def __init__(self, form: Form, settings: ElementsSettings, resolution: Resolution) -> None:
         """Lays the discretisation out, and leaves building it to its first use."""
         self.form, self.statement, self.settings, self.resolution = form, form.statement, settings, resolution
-        self.axes = layout.space_axes(form)
-        self.order = layout.element_order(form, settings, resolution.space)
-        self.lines = [] if self.statement.domain.mesh else layout.mesh_lines(form, settings, resolution)
-        self.timeline = layout.time_steps(form, settings, resolution.time)
+        self.axes = space_axes(form)
+        self.order = element_order(form, settings, resolution.space)
+        self.lines = [] if self.statement.domain.mesh else mesh_lines(form, settings, resolution)
+        self.timeline = time_steps(form, settings, resolution.time)
         self.centre: np.ndarray | None = None  # a typical latent vector: the mode, once it is known
         self.axes_of_region: np.ndarray | None = None  # around the centre, in which a sample is interpolated
         self.coarser: Elements | None = None  # the same latents at the lowest resolution that is roughly right
@@ -94,7 +100,7 @@ class Elements:
 
     @cached_property
     def parameters(self) -> Parameters:
-        stated = layout.stated_cells(self.form, self.settings)
+        stated = stated_cells(self.form, self.settings)
         return Parameters(self.statement, self.mesh, stated, self.resolution.functions)
 
     @property

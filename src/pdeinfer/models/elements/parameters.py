@@ -10,10 +10,10 @@ from collections.abc import Callable, Mapping
 import numpy as np
 from scipy import sparse
 
-from pdeinfer.models.elements.extent import spans
+from pdeinfer.models.elements.form.breakpoints import spans
 from pdeinfer.models.elements.matern import Matern
-from pdeinfer.posterior.transforms import Transform
-from pdeinfer.posterior.unknowns import Unknowns
+from pdeinfer.posterior.prior.scalars import Unknowns
+from pdeinfer.posterior.prior.transforms import Transform
 from pdeinfer.problem.statement import Mesh, Statement, Unknown
 
 type Variables = dict[str, np.ndarray]  # each shaped (entries, 1 or stages, lanes)

@@ -8,14 +8,14 @@ import numpy as np
 
 from pdeinfer.errors import InferenceError, InputError
 from pdeinfer.models.elements.accuracy import SAFETY, Error, Fit
+from pdeinfer.models.elements.discretisation.resolution import Resolution
 from pdeinfer.models.elements.facets import corners_of
 from pdeinfer.models.elements.interpolant import MOST_LATENTS, RADIUS
-from pdeinfer.models.elements.layout import Resolution
 from pdeinfer.models.elements.matern import Matern
 from pdeinfer.models.elements.model import FEW_DRAWS, Elements
 from pdeinfer.posterior.checks import Check
+from pdeinfer.posterior.likelihood.noise import Noise
 from pdeinfer.posterior.model import Model
-from pdeinfer.posterior.noise import Noise
 from pdeinfer.problem.statement import Mesh, Statement
 from pdeinfer.progress import Progress
 

@@ -8,9 +8,9 @@ import numpy as np
 from scipy import sparse
 
 from pdeinfer.models.elements.banded import Matrices
+from pdeinfer.models.elements.discretisation.esdirk import Timeline
 from pdeinfer.models.elements.dissection import dissect
 from pdeinfer.models.elements.frontal import Frontal
-from pdeinfer.models.elements.timeline import Timeline
 
 _KEPT_ENTRIES = 6e7  # of the factors that are kept between sweeps
 

@@ -1,11 +1,8 @@
 """A user's own solver: a JAX function, any Python callable, or a UM-Bridge model."""
 
-from pdeinfer.models import on_first_use
-from pdeinfer.problem.calculus import leaves
-from pdeinfer.problem.expression import Field, Normal
 from pdeinfer.problem.statement import Statement
-
-__getattr__ = on_first_use(f"{__name__}.choice")
+from pdeinfer.symbolic.calculus import leaves
+from pdeinfer.symbolic.expression import Field, Normal
 
 
 def obstacle(statement: Statement) -> str | None:

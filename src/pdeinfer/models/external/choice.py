@@ -10,8 +10,8 @@ from pdeinfer.models.external.black_box import BlackBox
 from pdeinfer.models.external.plan import Plan
 from pdeinfer.models.external.served import Served, ServedWithDerivatives
 from pdeinfer.models.external.traced import Traced
+from pdeinfer.posterior.likelihood.noise import Noise
 from pdeinfer.posterior.model import Model
-from pdeinfer.posterior.noise import Noise
 from pdeinfer.problem.settings import ModelSettings
 from pdeinfer.problem.statement import Statement
 from pdeinfer.progress import Progress

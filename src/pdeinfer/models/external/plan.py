@@ -12,12 +12,13 @@ import numpy as np
 
 from pdeinfer.errors import InputError
 from pdeinfer.posterior.model import Array, Request
-from pdeinfer.posterior.transforms import Transform, namespace
-from pdeinfer.posterior.unknowns import Unknowns
-from pdeinfer.problem import calculus
-from pdeinfer.problem.expression import Coordinate, Field, Function, Leaf, Normal
+from pdeinfer.posterior.prior.scalars import Unknowns
+from pdeinfer.posterior.prior.transforms import Transform, namespace
 from pdeinfer.problem.messages import listing
 from pdeinfer.problem.statement import Statement, Unknown
+from pdeinfer.symbolic import calculus
+from pdeinfer.symbolic.expression import Coordinate, Field, Function, Leaf, Normal
+from pdeinfer.symbolic.inputs import interpolate
 
 type Constants = Mapping[str, float] | None
 
@@ -78,7 +79,7 @@ class Plan:
         if not isinstance(leaf, Function):
             return (coordinates if isinstance(leaf, Coordinate) else parameters)[leaf.name]
         if leaf.name in self.statement.inputs:
-            return calculus.interpolate(self.statement.inputs[leaf.name], leaf.axes, coordinates)
+            return interpolate(self.statement.inputs[leaf.name], leaf.axes, coordinates)
         unknown = self.cells[leaf.name][0]
         axes, shape = [axis for axis in domain.axes if axis.name in unknown.axes], unknown.prior.parameters["shape"]
         places = [n * (coordinates[a.name] - a.low) // (a.high - a.low) for a, n in zip(axes, shape, strict=True)]

@@ -11,8 +11,8 @@ from pdeinfer.problem.earth.sources import read_columns
 from pdeinfer.problem.earth.sphere import RADIUS, Geometry, place_at, unit
 from pdeinfer.problem.files import Files
 from pdeinfer.problem.keys import SourceKeys
+from pdeinfer.problem.language.names import require_name
 from pdeinfer.problem.messages import at, no_such
-from pdeinfer.problem.names import require_name
 from pdeinfer.problem.settings.mantle import ZoneKeys
 from pdeinfer.problem.tables.columns import has_label
 

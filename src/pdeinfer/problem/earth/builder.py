@@ -4,17 +4,19 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from pdeinfer.errors import InputError
-from pdeinfer.problem import calculus, measurements, tensors
+from pdeinfer.problem import measurements
 from pdeinfer.problem.build import Builder
 from pdeinfer.problem.earth import names
 from pdeinfer.problem.earth.earth import earth_of
 from pdeinfer.problem.earth.tables import own_tables, with_model_error
-from pdeinfer.problem.expression import Expression, Field, Parameter
+from pdeinfer.problem.language import tensors
+from pdeinfer.problem.language.terms import Term
 from pdeinfer.problem.messages import at, no_such
 from pdeinfer.problem.priors import is_positive
 from pdeinfer.problem.statement import Domain, Quantity, Statement
-from pdeinfer.problem.terms import Term
 from pdeinfer.problem.units import parse_unit
+from pdeinfer.symbolic import calculus
+from pdeinfer.symbolic.expression import Expression, Field, Parameter
 
 _OWN = ("fields", "equations", "initial", "domain", "boundary", "inputs", "experiments")
 

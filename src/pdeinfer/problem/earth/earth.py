@@ -13,11 +13,11 @@ from pdeinfer.problem.earth.boundaries import Steps, read_steps, step_on, with_f
 from pdeinfer.problem.earth.grids import Grid
 from pdeinfer.problem.earth.plates import Plates
 from pdeinfer.problem.earth.sphere import CORE_RADIUS, RADIUS, UPPER_MANTLE, Geometry
-from pdeinfer.problem.expression import Expression
 from pdeinfer.problem.files import Files
+from pdeinfer.problem.language.names import require_name
 from pdeinfer.problem.messages import at
-from pdeinfer.problem.names import require_name
 from pdeinfer.problem.settings.mantle import IdealisedKeys, MantleKeys, RegionKeys
+from pdeinfer.symbolic.expression import Expression
 
 LAYERS = {
     "upper_mantle": RegionKeys(depth=(150.0, UPPER_MANTLE)),

@@ -11,16 +11,16 @@ from pdeinfer.problem.earth.names import PLATE_MOTION
 from pdeinfer.problem.earth.plates import Plates
 from pdeinfer.problem.earth.sources import read_columns
 from pdeinfer.problem.earth.sphere import RADIUS, Geometry, even_places, place_at
-from pdeinfer.problem.expression import Call, Field
 from pdeinfer.problem.files import Files
+from pdeinfer.problem.language.scope import Scope
 from pdeinfer.problem.measurements import Held
 from pdeinfer.problem.messages import at
 from pdeinfer.problem.noise import noise_parameter
 from pdeinfer.problem.priors import log_normal
-from pdeinfer.problem.scope import Scope
 from pdeinfer.problem.settings.mantle import PlatesKeys, SitesKeys
 from pdeinfer.problem.statement import Errors, Prior, Table
 from pdeinfer.problem.units import magnitude, parse_unit
+from pdeinfer.symbolic.expression import Call, Field
 
 VELOCITY = "surface velocity"  # tables that observe the same share their model error when they are held out
 PATCH = 2000.0  # km over which the rows of a table share an error

@@ -1,5 +1,0 @@
-"""Inference where a solve takes seconds: the mode and its Gaussian on the model, and sampling on an emulator."""
-
-from pdeinfer.costly.study import fit
-
-__all__ = ["fit"]

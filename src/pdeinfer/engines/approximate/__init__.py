@@ -1,0 +1,1 @@
+"""Engines that fit an approximation, and the importance sampling that corrects and tests it."""

@@ -1,0 +1,192 @@
+"""The test that lets an approximation earn trust: importance weights against the posterior itself."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Protocol
+
+import numpy as np
+
+from pdeinfer.engines.diagnostics import diagnose
+from pdeinfer.engines.execution.run import Draws, Run
+from pdeinfer.engines.execution.spread import spread
+from pdeinfer.posterior.checks import Check
+from pdeinfer.posterior.model import Costly
+from pdeinfer.posterior.posterior import Posterior
+
+PARETO_LIMIT = 0.7
+_COMFORTABLE_K = 0.5  # nearer the limit, the estimate is confirmed on more draws
+_PILOT = 256
+_FEWEST = 1024  # for a usable Pareto fit
+_LATE_DRAWS = 400  # reported once the time is up, since each may take a solve
+_MOST_NUMBERS = 4e7
+_ADVICE = 'The approximation is too far from the posterior. Use engine = "auto" or "hmc".'
+
+
+class Proposal(Protocol):
+    def sample(self, rng: np.random.Generator, count: int) -> np.ndarray: ...
+
+    def log_density(self, latents: np.ndarray) -> np.ndarray: ...
+
+
+@dataclass(eq=False)
+class Weighted:
+    posterior: Posterior
+    latents: np.ndarray
+    log_weights: np.ndarray  # minus infinity where the solve failed
+    offset: float  # uniform on (0, 1), for resampling
+    interrupted: bool = False
+
+    @cached_property
+    def ess(self) -> float:
+        return effective_size(self.log_weights)
+
+    @property
+    def efficiency(self) -> float:
+        return self.ess / max(len(self.latents), 1)
+
+    @cached_property
+    def chosen(self) -> np.ndarray:
+        """Systematic resampling. Copies stay side by side, where an ESS from autocorrelation sees them."""
+        count, totals = len(self.latents), np.cumsum(np.exp(self.log_weights - self.log_weights.max()))
+        return np.searchsorted(totals, (np.arange(count) + self.offset) * totals[-1] / count)
+
+    @cached_property
+    def ess_by_name(self) -> dict[str, float]:
+        """Of the resampled draws. It is least for an unknown whose tails get the largest weights."""
+        scalars = self.posterior.scalars(self.latents)
+        series = (values[None, self.chosen, None] for values in scalars.values())
+        return {
+            name: float(np.fmin(diagnose(each)[0][0], self._distinct))
+            for name, each in zip(scalars, series, strict=True)
+        }
+
+    @property
+    def resampled_ess(self) -> float:
+        return min(self.ess_by_name.values(), default=self._distinct) if self.ess else 0.0
+
+    @cached_property
+    def _distinct(self) -> float:
+        """The ESS that the copies leave to a quantity that has nothing to do with the weights."""
+        return min(self.ess, float(len(self.chosen) ** 2 / np.sum(np.bincount(self.chosen) ** 2)))
+
+    @cached_property
+    def pareto_k(self) -> float:
+        return pareto_k(self.log_weights)
+
+    def passes(self, run: Run) -> bool:
+        return all(check.passed for check in self.checks(run))
+
+    def checks(self, run: Run) -> list[Check]:
+        count, failed = len(self.latents), int(np.isneginf(self.log_weights).sum())
+        return [
+            Check(
+                "importance weights",
+                bool(self.pareto_k < PARETO_LIMIT and self.resampled_ess >= run.ess and not self.interrupted),
+                f"Pareto k {self.pareto_k:.2f} (limit {PARETO_LIMIT}); "
+                f"weighted ESS {self.ess:.0f} of {count} draws, and {self.resampled_ess:.0f} once resampled "
+                f"(needs {run.ess})",
+                "The time ran out. Raise --max-time." if run.out_of_time else _ADVICE,
+            ),
+            Check(
+                "failed solves",
+                failed <= 0.01 * count,
+                f"{failed} of {count} (limit 1%)",
+                "Narrow the priors to where the equations can be solved.",
+            ),
+        ]
+
+    def details(self) -> dict[str, Any]:
+        figures = {"draws": len(self.latents), "ess": self.ess, "resampled_ess": self.resampled_ess}
+        return {"importance": figures | {"pareto_k": self.pareto_k}}
+
+    def draws(self, engine: str, run: Run) -> Draws:
+        count = len(self.latents)
+        evidence = {
+            "log_evidence": float(np.logaddexp.reduce(self.log_weights) - np.log(count)),
+            "log_evidence_error": float(np.sqrt(max(1 / self.ess - 1 / count, 0.0))),
+        }
+        latents, details = self.latents[self.chosen][None], self.details() | evidence
+        return Draws(engine, latents, self.checks(run), self.ess_by_name, details=details)
+
+
+def weigh(
+    posterior: Posterior,
+    proposal: Proposal,
+    run: Run,
+    *,
+    least_efficiency: float = 0.05,
+    count: int | None = None,
+    stream: int = 0,
+) -> Weighted:
+    """Draw `count` times; or until the weights pass, or show that they would need too many draws to."""
+    rng, solving = run.rng(30, stream), spread(posterior, run)
+    batch = (
+        32
+        if posterior.size > 5000 or posterior.model.kind == "external" or isinstance(posterior.model, Costly)
+        else _PILOT
+    )
+    most = max(_PILOT, int(_MOST_NUMBERS / max(posterior.size, 1))) if count is None else count
+    weighted = Weighted(posterior, np.empty((0, posterior.size)), np.empty(0), run.rng(31).random())
+    look, second_look = count or batch, False
+    try:
+        while len(weighted.latents) < most and not run.out_of_time:
+            latents, log_weights = [weighted.latents], [weighted.log_weights]
+            for _ in range(len(weighted.latents), min(look, most), batch):
+                latents.append(drawn := proposal.sample(rng, batch))
+                log_weights.append(solving.log_density(drawn) - proposal.log_density(drawn))
+                if run.out_of_time:
+                    break
+            weighted = replace(weighted, latents=np.concatenate(latents), log_weights=np.concatenate(log_weights))
+            total, ess = len(weighted.latents), weighted.resampled_ess
+            run.progress("importance sampling", min(ess / run.ess, 1.0))
+            if weighted.efficiency < least_efficiency or (weighted.ess < 1.5 and total < _PILOT):
+                break
+            if ess < run.ess or total < _FEWEST:
+                look = min(4 * total, max(_FEWEST, int(1.05 * total * run.ess / ess)))
+            elif weighted.pareto_k < _COMFORTABLE_K or second_look or total > 20 * _FEWEST:
+                break
+            else:  # the estimate of k is noisy, but looking again and again would let any tail through
+                look, second_look = 4 * total, True
+    except KeyboardInterrupt:
+        return replace(weighted, interrupted=True)
+    return weighted
+
+
+def judged(engine: str, posterior: Posterior, weighted: Weighted, unweighted: Proposal | np.ndarray, run: Run) -> Draws:
+    """The reweighted draws if they pass; else the approximation's own, with the checks that failed."""
+    if weighted.passes(run):
+        return weighted.draws(engine, run)
+    if not isinstance(unweighted, np.ndarray):
+        count = min(max(run.ess, 1000), max(100, int(_MOST_NUMBERS / 2 / max(posterior.size, 1))))
+        unweighted = unweighted.sample(run.rng(32), min(count, _LATE_DRAWS) if run.out_of_time else count)
+    checks = weighted.checks(run)
+    return Draws(engine, unweighted[None], checks, details=weighted.details(), interrupted=weighted.interrupted)
+
+
+def effective_size(log_weights: np.ndarray) -> float:
+    if not np.isfinite(top := log_weights.max(initial=-np.inf)):
+        return 0.0
+    weights = np.exp(log_weights - top)
+    return float(weights.sum() ** 2 / (weights @ weights))
+
+
+def pareto_k(log_weights: np.ndarray) -> float:
+    """The shape of the weights' upper tail, by Zhang and Stephens' estimator as Vehtari and others (2024) use it.
+
+    ArviZ has the same figure, but takes longer to import than a small problem takes to solve.
+    """
+    size = int(np.ceil(min(len(log_weights) / 5, 3 * np.sqrt(len(log_weights)))))
+    top = np.sort(log_weights)[-size - 1 :]
+    if size < 5 or not np.isfinite(top).all():
+        return np.inf
+    weights = np.exp(top - top[-1])
+    if weights[0] > 0.5:
+        # The fit ignores scale, and would find a heavy tail in differences that move no estimate. Hill's does not.
+        return float(np.mean(top[1:] - top[0]))
+    excess = np.maximum(weights[1:] - weights[0], 1e-100)
+    knots = np.arange(1, 31 + int(np.sqrt(size))) - 0.5
+    rates = 1 / excess[-1] + (1 - np.sqrt(len(knots) / knots)) / (3 * excess[int(size / 4 + 0.5) - 1])
+    shapes = np.log1p(-rates[:, None] * excess).mean(axis=1)
+    profile = size * (np.log(-rates / shapes) - shapes - 1)
+    shape = np.log1p(-np.average(rates, weights=np.exp(profile - profile.max())) * excess).mean()
+    return float((size * shape + 5) / (size + 10))

@@ -1,0 +1,126 @@
+"""Variational inference: Adam on the evidence lower bound, from the Laplace approximation."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+
+from pdeinfer.engines.approximate.importance import judged, weigh
+from pdeinfer.engines.approximate.variational import Frame, Variational
+from pdeinfer.engines.execution.run import Draws, Run
+from pdeinfer.engines.optimise import modes
+from pdeinfer.errors import InputError
+from pdeinfer.posterior.checks import Check
+from pdeinfer.posterior.gaussian.low_rank import laplace
+from pdeinfer.posterior.model import Array
+from pdeinfer.posterior.posterior import Posterior, Potential
+from pdeinfer.problem.settings import EngineSettings
+
+type Slopes = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]  # the potential and its gradient, for each row
+
+_FULL_RANK_LIMIT = 1500
+_PAIRS = 2  # of mirrored draws a step
+_FIRST_RATE, _LAST_RATE = 0.05, 0.002
+
+
+def run(posterior: Posterior, settings: EngineSettings, run: Run) -> Draws:
+    rank = {"mean-field": 0, "low-rank": settings.rank or 50, "full-rank": posterior.size}[settings.family]
+    if settings.family == "full-rank" and rank > _FULL_RANK_LIMIT:
+        raise InputError(
+            f'engine.family: "full-rank" takes at most {_FULL_RANK_LIMIT} latents, and this model has {rank}; '
+            'use "low-rank"'
+        )
+    to_mode = settings.model_copy(update={"iterations": None, "rank": None, "hessian": "gauss-newton"})
+    mode = modes.best_mode(posterior, to_mode, run)
+    frame = Frame.of(laplace(posterior, mode), rank, rigid=posterior.model.kind == "network")
+    window = 250 if posterior.potential else 40
+    ascent = _Ascent(frame, _slopes(posterior), run.rng(35))
+    ascent.run(window, settings.iterations or 80 * window, run)
+    fitted = Variational(frame, ascent.average)
+    weighted = weigh(posterior, fitted, run, count=0 if ascent.interrupted else None)
+    draws = judged("vi", posterior, weighted, fitted, run)
+    if weighted.passes(run):
+        draws.checks.append(modes.single_mode_check(posterior, to_mode, run, mode, frame.laplace))
+    detail = f"{'levelled off' if ascent.settled else 'still rising'} at {ascent.bound:.1f} after {ascent.steps} steps"
+    draws.checks.append(Check("lower bound", ascent.settled, detail, "Raise `iterations` under [engine].", "note"))
+    draws.details |= {
+        "family": settings.family,
+        "rank": len(frame.stretch),
+        "steps": ascent.steps,
+        "elbo": ascent.bound,
+    }
+    draws.interrupted |= ascent.interrupted
+    return draws
+
+
+@dataclass
+class _Ascent:
+    """Adam, whose rate halves whenever a window of steps is no better than the one before."""
+
+    frame: Frame
+    slopes: Slopes
+    rng: np.random.Generator
+    rate: float = _FIRST_RATE
+    steps: int = 0
+    bound: float = -np.inf
+    interrupted: bool = False
+
+    def __post_init__(self) -> None:
+        self.parameters, self.average, self.momentum, self.power = np.zeros((4, self.frame.parameter_count))
+
+    @property
+    def settled(self) -> bool:
+        return self.rate < _LAST_RATE
+
+    def run(self, window: int, most_steps: int, run: Run) -> None:
+        try:
+            while not self.settled and self.steps < most_steps and not run.out_of_time:
+                run.progress("variational inference", self.steps / most_steps)
+                bounds: list[float] = []
+                total = np.zeros_like(self.parameters)
+                while len(bounds) < window and self.steps < most_steps and not (bounds and run.out_of_time):
+                    bounds.append(self._step())
+                    total += self.parameters
+                finite = np.array(bounds)[np.isfinite(bounds)]
+                bound = finite.mean() if len(finite) else -np.inf
+                if not len(finite) or bound < self.bound + finite.std() / np.sqrt(len(finite)) + 1e-3:
+                    self.rate /= 2
+                self.bound, self.average = bound, total / len(bounds)
+        except KeyboardInterrupt:
+            self.interrupted = True
+
+    def _step(self) -> float:
+        self.steps += 1
+        member, half = (
+            Variational(self.frame, self.parameters),
+            self.rng.standard_normal((_PAIRS, len(self.frame.scale))),
+        )
+        white = np.vstack([half, -half])
+        potentials, slopes = self.slopes(member.draw(white))
+        solved = np.isfinite(potentials) & np.isfinite(slopes).all(axis=1)
+        if not solved.any():
+            return -np.inf
+        gradient = member.gradient(white[solved], slopes[solved])
+        self.momentum += 0.1 * (gradient - self.momentum)
+        self.power += max(0.01, 1 / self.steps) * (gradient**2 - self.power)
+        # In the frame's units a gradient far below 1 means that the parameter is right, and must not be blown up.
+        self.parameters = self.parameters - self.rate * self.momentum / (np.sqrt(self.power) + 0.1)
+        return float(np.mean(np.sum(white[solved] ** 2, axis=1) / 2 - potentials[solved]) + member.log_volume)
+
+
+def _slopes(posterior: Posterior) -> Slopes:
+    if (potential := posterior.potential) is not None:
+        potential = jax.device_put(potential)
+        return lambda latents: jax.device_get(_traced_slopes(potential, latents))
+
+    def by_adjoint(latents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        potentials, gradients = zip(*map(posterior.potential_and_gradient, latents), strict=True)
+        return np.array(potentials), np.array(gradients)
+
+    return by_adjoint
+
+
+@jax.jit
+def _traced_slopes(potential: Potential, latents: Array) -> tuple[Array, Array]:
+    return jax.vmap(jax.value_and_grad(potential.__call__))(latents)

@@ -1,0 +1,1 @@
+"""How a run is carried out: its clock, random streams, checkpoint and workers."""

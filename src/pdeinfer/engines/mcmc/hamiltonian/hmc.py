@@ -1,0 +1,114 @@
+"""Hamiltonian Monte Carlo: the choice of starts, metric and tuning for each shape of model."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from pdeinfer.engines.execution.run import Draws, Run
+from pdeinfer.engines.mcmc import starts
+from pdeinfer.engines.mcmc.chains import Sampler, chain_count, run_chains
+from pdeinfer.engines.mcmc.hamiltonian import metric as metric_adaptation
+from pdeinfer.engines.mcmc.hamiltonian import network_tuning
+from pdeinfer.engines.mcmc.hamiltonian.sampler import Hamiltonian
+from pdeinfer.engines.mcmc.hamiltonian.transitions import Tuning
+from pdeinfer.engines.mcmc.hamiltonian.transport import Transport, conditional
+from pdeinfer.engines.optimise import modes
+from pdeinfer.errors import InputError
+from pdeinfer.posterior.gaussian.low_rank import Gaussian
+from pdeinfer.posterior.gaussian.mixture import Mixture
+from pdeinfer.posterior.model import Layered, Traceable
+from pdeinfer.posterior.posterior import Posterior
+from pdeinfer.problem.settings import EngineSettings
+
+_INFORMED = 0.1  # an eigenvalue; weaker directions cost a step more than whitening them gains
+
+
+def run(posterior: Posterior, settings: EngineSettings, run: Run) -> Draws:
+    return sample("hmc", posterior, settings, run)
+
+
+def sample(name: str, posterior: Posterior, settings: EngineSettings, run: Run, found: Mixture | None = None) -> Draws:
+    """`found` spares the search for modes."""
+    chains, model = chain_count(settings.chains), posterior.model
+    sampler: Sampler
+    if not isinstance(model, Layered):
+        sampler, points = _whitened(name, posterior, settings, run, chains, found)
+    elif isinstance(model, Traceable):
+        sampler, points = _layered(name, posterior, settings, run, chains)
+    else:
+        sampler, points = _transported(name, posterior, settings, run, chains)
+    draws = run_chains(name, posterior, sampler, points, run)
+    draws.details |= {key: float(draws.stats[key].mean()) for key in ("acceptance_rate", "step_size", "n_steps")}
+    return draws
+
+
+def _whitened(
+    name: str, posterior: Posterior, settings: EngineSettings, run: Run, chains: int, found: Mixture | None
+) -> tuple[Hamiltonian, np.ndarray]:
+    if found is None:
+        mode = modes.first_mode(posterior, settings, run)
+        found = modes.all_gaussians(posterior, settings, run, mode, modes.gaussian_at(posterior, settings, run, mode))
+    heaviest = found.gaussians[0]
+    informed = np.abs(heaviest.values) > _INFORMED
+    metric = replace(heaviest, vectors=heaviest.vectors[informed], values=heaviest.values[informed])
+    sampler = _about(name, posterior, settings, metric)
+    if len(found.parts) > 1:
+        sampler = replace(sampler, modes=found.defensive())
+    points = starts.around_modes(posterior, found, chains, run)
+    self_tuning = settings.mass is None and settings.step_size is None
+    if self_tuning and metric_adaptation.needs_learning(posterior, found, run):
+        return metric_adaptation.learned(sampler, points, run)
+    return sampler, points
+
+
+def _transported(
+    name: str, posterior: Posterior, settings: EngineSettings, run: Run, chains: int
+) -> tuple[Transport, np.ndarray]:
+    model: Any = posterior.model
+    points = []
+    for chain in range(chains):
+        run.progress("finding starts", chain / chains)
+        outer = run.rng(5, chain).standard_normal(model.size - model.inner)
+        inner, gaussian = conditional(posterior, outer)
+        start = starts.around_modes(inner, Mixture([gaussian], np.ones(1)), chain + 1, run)[chain]
+        points.append(np.insert(start, model.inner, outer))
+    return Transport(posterior, _about(name, inner, settings, gaussian)), np.array(points)
+
+
+def _about(name: str, posterior: Posterior, settings: EngineSettings, gaussian: Gaussian) -> Hamiltonian:
+    """A quarter turn in the coordinates that `gaussian` whitens gives an independent draw if it is the posterior."""
+    size, warmup = posterior.size, 60 if posterior.potential is None else 300
+    tuning = Tuning(np.ones(size), np.ones(size), np.pi / 2, 1.0, 512.0, np.zeros(size), 0.4, 0.8, True)
+    max_depth = None if name == "hmc" else settings.max_depth or 10
+    sampler = Hamiltonian(posterior, max_depth, gaussian, tuning, first_step=0.7, warmup=warmup, gradients=4)
+    return _as_stated(sampler, settings, stiffness=np.sqrt(1 + gaussian.values.max(initial=0.0)))
+
+
+def _layered(
+    name: str, posterior: Posterior, settings: EngineSettings, run: Run, chains: int
+) -> tuple[Hamiltonian, np.ndarray]:
+    """A stated step or mass is meant for the weights themselves, so nothing is collapsed then."""
+    if settings.mass == "laplace":
+        raise InputError('engine.mass: a network has no one Laplace approximation; leave it out, or use "identity"')
+    found, collapse = starts.from_prior_draws(posterior, chains, run), not (settings.mass or settings.step_size)
+    max_depth = None if name == "hmc" else settings.max_depth or (4 if collapse else 7)
+    sampler = network_tuning.sampler(posterior, found, max_depth, collapse=collapse)
+    return _as_stated(sampler, settings, 3 / sampler.first_step), np.array([mode.latent for mode in found])
+
+
+def _as_stated(sampler: Hamiltonian, settings: EngineSettings, stiffness: float) -> Hamiltonian:
+    tuning, size = sampler.tuning, sampler.posterior.size
+    if settings.mass not in (None, "laplace"):
+        mass = np.asarray(1.0 if settings.mass == "identity" else settings.mass)
+        if mass.size not in (1, size):
+            raise InputError(f"engine.mass has {mass.size} entries, but there are {size} latent variables")
+        tuning = tuning._replace(pace=np.broadcast_to(mass**-0.5, size))
+        sampler = replace(sampler, metric=Gaussian.standard(size), first_step=float(mass.min() ** 0.5 / stiffness))
+    if settings.mass not in (None, "laplace") or settings.step_size is not None:
+        tuning = tuning._replace(share=np.full(size, np.inf))
+    if settings.steps is not None:
+        tuning = tuning._replace(fewest_steps=float(settings.steps), most_steps=float(settings.steps))
+    if settings.step_size is not None:
+        tuning, sampler = tuning._replace(adapts=False, jitter=0.0), replace(sampler, first_step=settings.step_size)
+    return replace(sampler, tuning=tuning, warmup=sampler.warmup if settings.warmup is None else settings.warmup)

@@ -1,0 +1,1 @@
+"""Fields as sums of basis functions, and expressions in them at points."""

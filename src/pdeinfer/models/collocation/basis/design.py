@@ -1,0 +1,203 @@
+"""Sites on a basis: the fields there are affine in the coefficients, so each derivative is one matrix."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple, Protocol, runtime_checkable
+
+import numpy as np
+from jax.tree import static
+
+from pdeinfer.models.collocation.basis.sites import Jets, Parameters, Site, joined
+from pdeinfer.posterior.model import Array
+from pdeinfer.posterior.prior.transforms import namespace
+from pdeinfer.posterior.pytree import PyTree
+from pdeinfer.symbolic.calculus import leaves
+from pdeinfer.symbolic.expression import Field, Leaf, Parameter
+
+
+class Column(PyTree):
+    """A field or its derivative at some points: offset + gain * matrix @ (the coefficients from `start` on)."""
+
+    offset: Array
+    gain: Array
+    matrix: Array
+    start: int = static()
+
+    @property
+    def span(self) -> slice:
+        return slice(self.start, self.start + self.matrix.shape[1])
+
+    def change(self, coefficients: Array) -> Array:
+        return self.gain * (coefficients[..., self.span] @ self.matrix.T)
+
+
+class Basis(Protocol):
+    """Its coefficients have a standard normal prior."""
+
+    @property
+    def size(self) -> int: ...
+
+    def columns(self, points: np.ndarray, fields: Sequence[Field]) -> tuple[Column, ...]: ...
+
+    def describe(self) -> dict[str, Any]: ...
+
+    def state(self) -> dict[str, np.ndarray]: ...
+
+
+@runtime_checkable
+class Narrowable(Protocol):
+    def along(self, coefficients: np.ndarray) -> Basis:
+        """A basis in which every field has as its modes all the fields of `coefficients` (draws, size)."""
+
+
+def narrowed(basis: Basis, coefficients: np.ndarray) -> tuple[Basis, np.ndarray]:
+    """The same fields in the basis that they span, if that is much smaller, and so cheaper at many points."""
+    draws = coefficients.reshape(-1, basis.size)
+    if not isinstance(basis, Narrowable) or not 0 < len(draws) < basis.size / 8 or not np.isfinite(draws).all():
+        return basis, coefficients
+    narrow = basis.along(draws)
+    return narrow, np.eye(math.isqrt(narrow.size * len(draws))).reshape(*coefficients.shape[:-1], narrow.size)
+
+
+class Design(PyTree):
+    sites: tuple[Site, ...]
+    columns: tuple[tuple[Column, ...], ...]  # for each site, in the order of its fields
+    size: int = static()
+
+    @staticmethod
+    def of(basis: Basis, sites: Sequence[Site]) -> "Design":
+        return Design(tuple(sites), tuple(basis.columns(site.points, site.fields) for site in sites), basis.size)
+
+    @property
+    def rows(self) -> int:
+        return sum(site.rows for site in self.sites)
+
+    def jets(self, coefficients: Array) -> list[Jets]:
+        return [
+            {field: column.offset + column.change(coefficients) for field, column in zip(site.fields, own, strict=True)}
+            for site, own in zip(self.sites, self.columns, strict=True)
+        ]
+
+    def values(self, jets: Sequence[Jets], parameters: Mapping[str, Array], batch: tuple[int, ...] = ()) -> Array:
+        return joined([site.values(at, parameters, batch) for site, at in zip(self.sites, jets, strict=True)], batch)
+
+    def __call__(self, coefficients: Array, parameters: Mapping[str, Array]) -> Array:
+        return self.values(self.jets(coefficients), parameters, coefficients.shape[:-1])
+
+
+@dataclass(frozen=True, eq=False)
+class Tangent:
+    """A design's rows, linearised about the fields `jets` and the unknowns whose latents begin `latent`."""
+
+    design: Design
+    jets: Sequence[Jets]
+    parameters: Parameters
+    latent: Array
+
+    @cached_property
+    def value(self) -> Array:
+        return self.design.values(self.jets, self.parameters(self.latent))
+
+    @cached_property
+    def offset(self) -> np.ndarray:
+        """The linearised rows where all coefficients are zero."""
+        offset = self.value.astype(float)
+        for rows, terms, jets in self._blocks():
+            offset[rows] += sum(slope * (column.offset - jets[field]) for field, slope, column in terms)
+        return offset
+
+    @cached_property
+    def by_unknowns(self) -> Array:
+        """The Jacobian in the unknowns' latents."""
+        blocks = [
+            np.array([slopes.get(leaf, np.zeros(len(site.points))) for leaf in self._unknowns])
+            for site, by_expression in zip(self.design.sites, self._slopes, strict=True)
+            for slopes in by_expression
+        ]
+        if not blocks or not self._unknowns:
+            return np.zeros((self.design.rows, len(self._unknowns)))
+        return joined(blocks).T @ self.parameters.slopes(self.latent)
+
+    @cached_property
+    def matrix(self) -> Array:
+        """The Jacobian in the coefficients."""
+        matrix = np.zeros((self.design.rows, self.design.size))
+        for rows, terms, _ in self._blocks():
+            for _, slope, column in terms:
+                matrix[rows, column.span] += (slope * column.gain)[:, None] * column.matrix
+        return matrix
+
+    def push(self, changes: np.ndarray) -> np.ndarray:
+        """`changes @ matrix.T`, without the matrix."""
+        pushed = np.zeros((len(changes), self.design.rows))
+        for rows, terms, _ in self._blocks():
+            for _, slope, column in terms:
+                pushed[:, rows] += slope * column.change(changes)
+        return pushed
+
+    def pull(self, weights: np.ndarray) -> np.ndarray:
+        """`weights @ matrix`, without the matrix."""
+        pulled = np.zeros((len(weights), self.design.size))
+        for rows, terms, _ in self._blocks():
+            for _, slope, column in terms:
+                pulled[:, column.span] += (weights[:, rows] * (slope * column.gain)) @ column.matrix
+        return pulled
+
+    def slopes(self) -> "Slopes":
+        base, by_fields = self.value - self.by_unknowns @ self.latent, []
+        for rows, terms, jets in self._blocks():
+            base[rows] -= sum(slope * jets[field] for field, slope, _ in terms)
+            by_fields.append([slope for _, slope, _ in terms])
+        return Slopes(base, self.by_unknowns, by_fields)
+
+    @cached_property
+    def _unknowns(self) -> list[Leaf]:
+        return [Parameter(name) for name in self.parameters.unknowns.names]
+
+    @cached_property
+    def _slopes(self) -> list[list[dict[Leaf, Array]]]:
+        parameters = self.parameters(self.latent)
+        pairs = zip(self.design.sites, self.jets, strict=True)
+        return [site.slopes(jets, parameters, [*site.fields, *self._unknowns]) for site, jets in pairs]
+
+    def _blocks(self) -> Iterator[tuple[slice, list[tuple[Field, Array, Column]], Jets]]:
+        """Each expression's rows, the fields in it with their slopes and columns, and its site's jets."""
+        start = 0
+        for site, columns, jets, by_expression in zip(
+            self.design.sites, self.design.columns, self.jets, self._slopes, strict=True
+        ):
+            for slopes in by_expression:
+                pairs = zip(site.fields, columns, strict=True)
+                terms = [(field, slopes[field], column) for field, column in pairs if field in slopes]
+                yield slice(start, start + len(site.points)), terms, jets
+                start += len(site.points)
+
+
+class Slopes(NamedTuple):
+    """A tangent without its basis, for compiled code in which the basis changes."""
+
+    base: Array  # the rows where the fields and the unknowns' latents are zero
+    by_unknowns: Array
+    by_fields: list[list[Array]]  # for each expression, in the order of its site's fields
+
+    def affine(self, design: Design) -> tuple[Array, Array]:
+        """The rows as offset + matrix @ [unknowns' latents | coefficients]."""
+        xp, slopes, offsets, blocks = namespace(self, design), iter(self.by_fields), [], []
+        for site, columns in zip(design.sites, design.columns, strict=True):
+            for expression in site.expressions:
+                held = [
+                    column for field, column in zip(site.fields, columns, strict=True) if field in leaves(expression)
+                ]
+                offset, block = (
+                    xp.zeros(len(site.points), self.base.dtype),
+                    xp.zeros((len(site.points), design.size), self.base.dtype),
+                )
+                for slope, column in zip(next(slopes), held, strict=True):
+                    scaled = (slope * column.gain)[:, None] * column.matrix
+                    offset = offset + slope * column.offset
+                    block = block + xp.pad(scaled, [(0, 0), (column.start, design.size - column.span.stop)])
+                offsets.append(offset)
+                blocks.append(block)
+        return self.base + xp.concatenate(offsets), xp.hstack([self.by_unknowns, xp.concatenate(blocks)])

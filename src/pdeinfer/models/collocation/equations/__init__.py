@@ -1,0 +1,1 @@
+"""Exact equations, solved for the coefficients of a basis by collocation."""

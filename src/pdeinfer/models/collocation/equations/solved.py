@@ -1,0 +1,160 @@
+"""A basis model with exact equations: each latent vector is turned into coefficients by a collocation solve."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from pdeinfer.errors import InputError
+from pdeinfer.models.collocation.basis.design import Basis, Design, Tangent
+from pdeinfer.models.collocation.basis.reading import Reader
+from pdeinfer.models.collocation.basis.sites import Parameters, table_sites
+from pdeinfer.models.collocation.equations.points import Collocation
+from pdeinfer.models.collocation.equations.reference import Reference, equations_state
+from pdeinfer.models.collocation.equations.residuals import residual_check
+from pdeinfer.models.collocation.equations.solver import Manner, Sensitivity, Solver
+from pdeinfer.posterior.checks import Check
+from pdeinfer.posterior.model import Linearization, Request
+from pdeinfer.problem.statement import Statement, Table
+from pdeinfer.symbolic.calculus import leaves
+from pdeinfer.symbolic.expression import Field, Parameter
+
+_REMEMBERED_BYTES = 100_000_000
+_DETERMINED = 0.05  # of the prior's variation, the most that the equations may leave open under changed constants
+
+
+@dataclass(frozen=True, eq=False)
+class Solved:
+    kind: str
+    basis: Basis
+    collocation: Collocation
+    equations: Design
+    data: Design
+    reference: Reference
+    manner: Manner = Manner.FROZEN
+    fit: np.ndarray | None = None
+    build_checks: Sequence[Check] = ()
+    _remembered: dict[bytes, np.ndarray] = field(default_factory=dict, init=False)
+
+    thread_safe = True
+    near_fit_only = True  # far from its reference, solves are slow and may fail
+
+    @staticmethod
+    def of(kind: str, basis: Basis, collocation: Collocation, reference: Reference, **options: Any) -> "Solved":
+        designs = (Design.of(basis, sites) for sites in (collocation.sites, collocation.data_sites))
+        return Solved(kind, basis, collocation, next(designs), next(designs), reference, **options)
+
+    @property
+    def statement(self) -> Statement:
+        return self.collocation.statement
+
+    @property
+    def size(self) -> int:
+        return self.parameters.size + self.basis.size
+
+    @cached_property
+    def parameters(self) -> Parameters:
+        return Parameters.of(self.statement)
+
+    @cached_property
+    def solver(self) -> Solver:
+        return Solver(self.equations, self.parameters, self.reference.equations, self.reference.unknowns, self.manner)
+
+    @cached_property
+    def reader(self) -> Reader:
+        return Reader(self.statement)
+
+    def on(self, tables: Sequence[Table]) -> "Solved":
+        """The same map from latents to fields, with other rows."""
+        other = replace(self, data=Design.of(self.basis, table_sites(self.statement, tables)))
+        other.__dict__.update(solver=self.solver, _remembered=self._remembered)
+        return other
+
+    def coefficients(self, latents: np.ndarray) -> np.ndarray:
+        """Solutions are remembered, as the same draws are asked for by the sampler, its monitor and the report."""
+        latents = np.asarray(latents, float)
+        keys = [latent.tobytes() for latent in latents]
+        known = {key: found for key in keys if (found := self._remembered.get(key)) is not None}
+        missing = {key: row for row, key in enumerate(keys) if key not in known}
+        known |= zip(missing, self.solver.solve(latents[list(missing.values())]), strict=True)
+        self._remember(known)
+        return np.array([known[key] for key in keys]).reshape(len(keys), self.basis.size)
+
+    def _remember(self, solutions: Mapping[bytes, np.ndarray]) -> None:
+        if 16 * self.size * len(self._remembered) > _REMEMBERED_BYTES:
+            self._remembered.clear()
+        self._remembered.update(solutions)
+
+    def predict(self, latents: np.ndarray) -> np.ndarray:
+        if not self.data.rows:
+            return np.zeros((len(latents), 0))
+        return self.data(self.coefficients(latents), self.parameters(latents))
+
+    def linearize(self, latent: np.ndarray) -> Linearization:
+        count = self.parameters.size
+        if not self.data.rows:
+            return Linearization(np.zeros(0), lambda v: v[:, :0], lambda w: np.zeros((len(w), self.size)))
+        anchor = self.solver.anchor_for(latent[:count])
+        (coefficients,) = self.solver.solve_at(anchor, latent[None])
+        self._remember({latent.tobytes(): coefficients})
+        tangent = Tangent(self.data, self.data.jets(coefficients), self.parameters, latent[:count])
+        sensitivity = Sensitivity(self.solver, anchor, latent[:count], coefficients)
+
+        def push(changes: np.ndarray) -> np.ndarray:
+            return changes[:, :count] @ tangent.by_unknowns.T + tangent.push(sensitivity.push(changes))
+
+        def pull(weights: np.ndarray | None = None) -> np.ndarray:
+            pulled = sensitivity.pull(tangent.matrix if weights is None else tangent.pull(weights))
+            pulled[:, :count] += tangent.by_unknowns if weights is None else weights @ tangent.by_unknowns
+            return pulled
+
+        return Linearization(tangent.value, push, pull, pull)
+
+    def affine(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.affine_in(Tangent(self.data, self.reference.data, self.parameters, self.reference.unknowns))
+
+    def affine_in(self, tangent: Tangent) -> tuple[np.ndarray, np.ndarray]:
+        """The tangent's rows as offset + matrix @ latent, under the linearised equations."""
+        anchor = self.solver.anchor
+        by_white = tangent.matrix @ anchor.whitener.T
+        through_fields = -by_white @ anchor.shift_by_unknowns.T
+        offset = tangent.offset - by_white @ anchor.shift - through_fields @ self.reference.unknowns
+        matrix = np.hstack([tangent.by_unknowns + through_fields, by_white])
+        return offset - tangent.by_unknowns @ tangent.latent, matrix
+
+    def evaluate(
+        self, latents: np.ndarray, requests: Sequence[Request], constants: Mapping[str, float] | None = None
+    ) -> list[np.ndarray]:
+        parameters = self.parameters.changed(constants)
+        held = {leaf for site in self.equations.sites for each in site.expressions for leaf in leaves(each)}
+        if changed := [name for name in constants or () if Parameter(name) in held]:
+            self._require_determined(changed[0])
+            coefficients = replace(self.solver, parameters=parameters).solve(latents)
+        else:
+            coefficients = self.coefficients(latents)
+        return self.reader.on_basis(self.basis, coefficients, parameters(latents), requests)
+
+    def _require_determined(self, constant: str) -> None:
+        """Where the equations leave a part of the solution open, nothing says what that part would have been."""
+        fields = [Field(field.name) for field in self.statement.fields]
+        for column in self.basis.columns(self.equations.sites[0].points[::7], fields):
+            left = column.matrix @ self.solver.anchor.whitener[:, column.span].T
+            if np.linalg.norm(left) > _DETERMINED * np.linalg.norm(column.matrix):
+                raise InputError(
+                    f"the {self.kind} model cannot change {constant}, as the equations and conditions do not determine "
+                    'the solution; state the missing conditions, or use model = "elements"'
+                )
+
+    def starts(self) -> np.ndarray:
+        return np.empty((0, self.size)) if self.fit is None else self.fit[None]
+
+    def checks(self, latents: np.ndarray) -> list[Check]:
+        return [*self.build_checks, residual_check(self, self.collocation, latents, slice(self.parameters.size, None))]
+
+    def describe(self) -> dict[str, Any]:
+        return self.basis.describe() | self.collocation.describe()
+
+    def state(self) -> dict[str, np.ndarray]:
+        return self.basis.state() | equations_state(self.collocation, self.reference, self.manner)

@@ -1,0 +1,121 @@
+"""Choosing and restoring the kernel model."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import cast
+
+import numpy as np
+
+from pdeinfer.errors import InputError
+from pdeinfer.models.collocation.basis.design import Basis
+from pdeinfer.models.collocation.basis.direct import Direct
+from pdeinfer.models.collocation.basis.rescaled import Rescaled, Rescaling
+from pdeinfer.models.collocation.basis.scales import Scales
+from pdeinfer.models.collocation.equations.reference import restored_equations
+from pdeinfer.models.collocation.equations.solved import Solved
+from pdeinfer.models.collocation.kernel.enrichment import Corrected, correction, freed, restored_correction, roughness
+from pdeinfer.models.collocation.kernel.modes import Modes
+from pdeinfer.models.collocation.kernel.stationary import stationary_modes
+from pdeinfer.models.collocation.kernel.stretch import ModeStretch
+from pdeinfer.models.collocation.kernel.wide_limit import wide_limit_modes
+from pdeinfer.models.collocation.layers.architecture import DEFAULT_HIDDEN, Architecture
+from pdeinfer.models.collocation.selection.fitting import Estimate
+from pdeinfer.models.collocation.selection.resolution import Degrees, Family, Task
+from pdeinfer.models.collocation.selection.update_policy import manner_for
+from pdeinfer.posterior.checks import Check
+from pdeinfer.posterior.likelihood.noise import Noise
+from pdeinfer.problem.settings import ModelSettings
+from pdeinfer.problem.statement import Statement
+from pdeinfer.progress import Progress
+from pdeinfer.symbolic.calculus import leaves
+from pdeinfer.symbolic.expression import Field
+
+_ROUGH, _SMOOTHER = 1.5, 3.5  # by so much the Matern kernel's smoothness exceeds the highest derivative's order
+
+
+def build(
+    statement: Statement, settings: ModelSettings, noise: Noise, seed: int, progress: Progress, stop: Callable[[], bool]
+) -> Direct | Rescaled | Solved:
+    """The same model whatever the seed."""
+    task = task_for("kernel", statement, settings, noise, progress, stop)
+    family = _wide_limit(task) if _kernel(settings) == "network" else _stationary(task)
+    unscaled = settings.weights == "standard" and _kernel(settings) == "network"
+    estimate, checks = task.resolved(family, None if unscaled or freed(statement) == "everywhere" else family)
+    if not task.statement.equations:
+        estimate, checks = _smoother_if_needed(task, estimate, checks)
+        basis = cast(Modes, estimate.model.basis)
+        model = Direct.of(task.statement, basis, estimate.latent, checks)
+        if not settings.infer:
+            return model
+        return Rescaled(model, Rescaling.of(statement, settings, ModeStretch.of(basis, "length" in settings.infer)))
+    manner, checks = manner_for(estimate, checks)
+    return replace(estimate.model, manner=manner, fit=estimate.latent, build_checks=checks)
+
+
+def restore(
+    statement: Statement, settings: ModelSettings, state: Mapping[str, np.ndarray]
+) -> Direct | Rescaled | Solved:
+    basis = Modes.restore(statement, state)
+    if settings.infer:
+        return Rescaled(Direct.of(statement, basis), Rescaling.of(statement, settings, ModeStretch.restore(state)))
+    if not statement.equations:
+        return Direct.of(statement, basis)
+    collocation, reference, manner = restored_equations(statement, state)
+    added = restored_correction(statement, state)
+    return Solved.of(
+        "kernel", basis if added is None else Corrected(basis, added), collocation, reference, manner=manner
+    )
+
+
+def task_for(
+    kind: str, statement: Statement, settings: ModelSettings, noise: Noise, progress: Progress, stop: Callable[[], bool]
+) -> Task:
+    square = freed(statement) != "nothing" and statement.domain.mesh is None
+    return Task(kind, statement, settings, noise, progress, stop, square)
+
+
+def _kernel(settings: ModelSettings) -> str:
+    return settings.kernel or ("network" if settings.hidden or settings.weights else "matern")
+
+
+def _wide_limit(task: Task) -> Family:
+    statement, settings = task.statement, task.settings
+
+    def family(scales: Scales, degrees: Degrees) -> Basis:
+        scaled = None if settings.weights == "standard" else scales
+        architecture = Architecture.of(statement, settings.hidden or DEFAULT_HIDDEN, scaled)
+        modes = wide_limit_modes(architecture, degrees)
+        if freed(statement) == "nothing":
+            return modes
+        return Corrected(modes, correction(statement, task.first_scales, architecture.scales, degrees))
+
+    return family
+
+
+def _smoother_if_needed(task: Task, estimate: Estimate, checks: list[Check]) -> tuple[Estimate, list[Check]]:
+    """Very many rows of a smooth field resolve more of the default kernel's roughness than any basis holds."""
+    chosen = _kernel(task.settings) == "matern" and task.settings.smoothness is None
+    if not chosen or all(check.passed for check in checks) or task.stop():
+        return estimate, checks
+    family = _stationary(task, _SMOOTHER)
+    smoother, its_checks = task.resolved(family, family)
+    return (smoother, its_checks) if smoother.log_evidence > estimate.log_evidence else (estimate, checks)
+
+
+def _stationary(task: Task, margin: float = _ROUGH) -> Family:
+    statement, settings = task.statement, task.settings
+    order = _highest_order(statement)
+    smoothness = math.inf if settings.kernel == "squared-exponential" else settings.smoothness or max(order, 1) + margin
+    if smoothness <= order:
+        raise InputError(f"model.smoothness: derivatives of order {order} need more than {order}, not {smoothness:g}")
+    return lambda scales, degrees: stationary_modes(
+        statement.domain, scales, degrees, smoothness, freed(statement), roughness(task.first_scales, scales)
+    )
+
+
+def _highest_order(statement: Statement) -> int:
+    parts = [table.expression for table in statement.tables] + [each.expression for each in statement.defined]
+    parts += [side for equation in statement.equations for side in (equation.left, equation.right)]
+    fields = [leaf for part in parts for leaf in leaves(part) if isinstance(leaf, Field)]
+    return max((field.axes.count(axis) for field in fields for axis in field.axes), default=0)

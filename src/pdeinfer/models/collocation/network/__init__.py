@@ -1,0 +1,1 @@
+"""The network model: a Bayesian physics-informed neural network."""

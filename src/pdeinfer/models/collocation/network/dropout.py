@@ -1,0 +1,107 @@
+"""A physics-informed network trained with dropout. Its scatter depends on the rate, and is not a posterior."""
+
+from collections.abc import Iterator
+from typing import NamedTuple, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from pdeinfer.models.collocation.basis.sites import Parameters, table_sites
+from pdeinfer.models.collocation.layers.architecture import Architecture
+from pdeinfer.models.collocation.network.free import Network, Rows
+from pdeinfer.models.collocation.network.training import Equations
+from pdeinfer.posterior.likelihood.noise import Noise
+from pdeinfer.posterior.model import Array
+from pdeinfer.posterior.posterior import Posterior
+
+BLOCKS, BLOCK_STEPS = 25, 10  # of one compiled call; each block ends with a draw
+_TOLERANCE = 0.01  # of an exact equation, as a share of the residual of a prior draw
+_ADAM = optax.scale_by_adam()
+
+
+class _Loss(NamedTuple):
+    """Trains in units in which every weight is of the size that it has in the network."""
+
+    rows: Rows  # the tables', then the equations'
+    noise: Noise
+    equation_weight: Array
+    units: Array  # latent = units * parameter
+    source: Array  # the hidden unit that each latent leads out of, counted from 1; 0 if none
+    has_prior: Array  # the unknowns and the noise keep theirs, which holds them in range
+
+    def latent(self, parameters: Array, kept: Array) -> Array:
+        return parameters * self.units * kept[self.source]
+
+    def __call__(self, parameters: Array, kept: Array) -> Array:
+        latent, size = (
+            jnp.split(self.latent(parameters, kept), [len(parameters) - self.noise.size]),
+            len(self.noise.observed),
+        )
+        values = self.rows.forward(latent[0])
+        equations = jnp.sum((self.equation_weight * values[size:]) ** 2)
+        return self.noise.misfit(values[:size], latent[1]) + (equations + self.has_prior @ parameters**2) / 2
+
+
+def training(posterior: Posterior, rate: float, steps: int, rng: np.random.Generator) -> Iterator[np.ndarray]:
+    """Adam's path, as batches of latent vectors, each with its own dropped units set to zero."""
+    statement, network = posterior.statement, cast(Network, posterior.model)
+    architecture, equations = network.origin.content.architecture, Equations(statement, network)
+    sites, weight = [*table_sites(statement, statement.tables), *equations.sites(rng)], np.zeros(0)
+    if statement.equations:
+        weight = np.repeat(1 / (_TOLERANCE * equations.prior_sizes), equations.lengths)
+    units, source, start = (
+        np.concatenate([np.full(posterior.unknowns.size, fill), part, np.full(posterior.noise.size, fill)])
+        for fill, part in zip((1.0, 0, 0.0), _layout(architecture), strict=True)
+    )
+    rows = Rows.of(architecture, Parameters.of(statement), sites)
+    has_prior = np.ones(len(units))
+    has_prior[posterior.unknowns.size : network.size] = 0.0
+    loss = jax.device_put(jax.tree.map(_single, _Loss(rows, posterior.noise, weight, units, source, has_prior)))
+    parameters = _single(start * rng.standard_normal(len(start)))
+    state = parameters, _ADAM.init(parameters)
+    for done in range(0, steps, BLOCKS * BLOCK_STEPS):
+        kept = (rng.random((BLOCKS, BLOCK_STEPS, source.max() + 1)) >= rate) / (1 - rate)
+        kept[..., 0] = 1.0
+        learning_rate = 1e-3 * 10 ** max(0.0, 1 - done / steps / 0.6)
+        state, latents = _train(loss, state, _single(kept), _single(learning_rate))
+        yield np.asarray(latents, float)
+
+
+@jax.jit
+def _train(loss: _Loss, state: tuple[Array, Array], kept: Array, learning_rate: Array) -> tuple[Array, Array]:
+    def step(state: tuple[Array, Array], kept: Array) -> tuple[tuple[Array, Array], None]:
+        gradient = jax.grad(loss.__call__)(state[0], kept)
+        change, moments = _ADAM.update(jnp.nan_to_num(gradient, posinf=0.0, neginf=0.0), state[1])
+        return (state[0] - learning_rate * change, moments), None
+
+    def block(state: tuple[Array, Array], kept: Array) -> tuple[tuple[Array, Array], Array]:
+        following = jax.lax.scan(step, state, kept)[0]
+        return following, loss.latent(state[0], kept[0])
+
+    return jax.lax.scan(block, state, kept)
+
+
+def _layout(architecture: Architecture) -> tuple[np.ndarray, ...]:
+    """For each weight and bias in the order of the latents: its unit, its source, and the sd of its first value."""
+    layers, parts = architecture.layers, []
+    firsts = np.cumsum([1, *layers.widths[1:]])
+
+    def add(layer: int, outputs: int) -> None:
+        inputs = layers.widths[layer]
+        source = np.repeat(firsts[layer - 1] + np.arange(inputs), outputs) if layer else np.zeros(inputs * outputs, int)
+        sd = (inputs**-0.5, 0.0) if layer else (layers.weight_sd[0], layers.bias_sd[0])
+        parts.append((np.full(len(source), 1 / layers.weight_sd[layer]), source, np.full(len(source), sd[0])))
+        parts.append((np.full(outputs, 1 / layers.bias_sd[layer]), np.zeros(outputs, int), np.full(outputs, sd[1])))
+
+    for _ in architecture.scales.fields:
+        add(len(layers.widths) - 1, 1)
+    for layer, outputs in enumerate(layers.widths[1:]):
+        add(layer, outputs)
+    return tuple(map(np.concatenate, zip(*parts, strict=True)))
+
+
+def _single(leaf: Array) -> np.ndarray:
+    array = np.asarray(leaf)
+    return array.astype(np.float32) if array.dtype.kind == "f" else array

@@ -1,0 +1,240 @@
+"""The network without exact equations, which JAX traces whole. Latents: [unknowns | output layer | hidden layers]."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree import static
+
+from pdeinfer.models.collocation.basis.design import Design
+from pdeinfer.models.collocation.basis.direct import Direct, Linear
+from pdeinfer.models.collocation.basis.reading import Host, Reader
+from pdeinfer.models.collocation.basis.scales import shared_columns
+from pdeinfer.models.collocation.basis.sites import Parameters, Site, table_sites
+from pdeinfer.models.collocation.layers.architecture import Architecture, Features, Layers
+from pdeinfer.models.collocation.layers.sweep import Jet, Order, closure
+from pdeinfer.posterior.model import Array, Linearization, Request
+from pdeinfer.posterior.pytree import PyTree
+from pdeinfer.problem.statement import Statement, Table
+
+_BLOCK = 100  # draws in one call of the compiled evaluation
+_WORTH_COMPILING = 3e6  # draws * points * width
+_A_CALL = 2e4  # what each uncompiled draw costs besides, in the same unit
+_TILE, _MOST_TILED = 104, 5000  # points; the output grid in 1D fills one tile, and the probes of a larger one two
+_POOLED = 1000  # coefficients of the widened model
+
+
+class _Patch(PyTree):
+    """Sites that go through the network together."""
+
+    inputs: Jet
+    sites: tuple[Site, ...]
+    orders: tuple[Order, ...] = static()
+
+
+class Rows(PyTree):
+    """The values of sites' expressions as a function of the latents."""
+
+    patches: tuple[_Patch, ...]
+    layers: Layers
+    means: Array
+    amplitudes: Array
+    parameters: Parameters
+    fields: tuple[str, ...] = static()
+
+    @staticmethod
+    def of(architecture: Architecture, parameters: Parameters, sites: Sequence[Site]) -> "Rows":
+        patches = tuple(_patch(architecture, group) for group in _grouped(sites))
+        scales = architecture.scales
+        arrays = np.array(scales.means), np.array(scales.amplitudes)
+        return Rows(patches, architecture.layers, *arrays, parameters, scales.fields)
+
+    @property
+    def inner(self) -> int:
+        return self.parameters.size + len(self.fields) * (self.layers.widths[-1] + 1)
+
+    def given(self, hidden: Array) -> Linear:
+        sites, columns = [], []
+        for patch in self.patches:
+            features, start = self.layers.features(hidden, patch.inputs, patch.orders), 0
+            for site in patch.sites:
+                own = {field.axes: features[field.axes][start : start + len(site.points)] for field in site.fields}
+                columns.append(shared_columns(self.fields, self.means, self.amplitudes, own, site.fields))
+                sites.append(site)
+                start += len(site.points)
+        return Linear(Design(tuple(sites), tuple(columns), self.inner - self.parameters.size), self.parameters)
+
+    def forward(self, latent: Array) -> Array:
+        return self.given(latent[self.inner :]).forward(latent[: self.inner])
+
+    def many(self, latents: np.ndarray) -> np.ndarray:
+        """Single precision marks a sampler's draws, which come again and again in batches too small to count."""
+        rows = sum(site.rows for patch in self.patches for site in patch.sites)
+        if latents.dtype != np.float32 and len(latents) * (rows * self.layers.widths[-1] + _A_CALL) < _WORTH_COMPILING:
+            return np.array([self.forward(latent) for latent in latents]).reshape(len(latents), rows)
+        blocks = [latents[start : start + _BLOCK] for start in range(0, len(latents), _BLOCK)]
+        padded = ((np.pad(block, [(0, _BLOCK - len(block)), (0, 0)]), len(block)) for block in blocks)
+        return np.vstack([np.asarray(_block(self, block, count))[:count] for block, count in padded])
+
+    def linearize(self, latent: np.ndarray) -> Linearization:
+        return Linearization(
+            self.forward(latent),
+            lambda changes: np.asarray(_push(self, latent, changes)),
+            lambda weights: np.asarray(_pull(self, latent, weights)),
+            lambda: np.asarray(_jacobian(self, latent)),
+        )
+
+
+def _tiles(site: Site) -> list[Site]:
+    """Of one size, since the data decide how many points an integral needs, and each size is compiled anew."""
+    count = len(site.points)
+    if not 0 < count <= _MOST_TILED:
+        return [site]
+    pieces = np.minimum(np.arange(count + -count % _TILE), count - 1).reshape(-1, _TILE)
+    return [replace(site, points=site.points[own], known=tuple(each[own] for each in site.known)) for own in pieces]
+
+
+def _orders(sites: Sequence[Site]) -> tuple[Order, ...]:
+    return closure(field.axes for site in sites for field in site.fields)
+
+
+def _grouped(sites: Sequence[Site]) -> list[list[Site]]:
+    """Neighbours share a patch unless that would take many derivatives where none is needed."""
+
+    def work(group: Sequence[Site]) -> int:
+        return len(_orders(group)) * sum(len(site.points) for site in group)
+
+    groups: list[list[Site]] = []
+    for site in sites:
+        if groups and work([*groups[-1], site]) <= work(groups[-1]) + work([site]) + 60:
+            groups[-1].append(site)
+        else:
+            groups.append([site])
+    return groups
+
+
+def _patch(architecture: Architecture, sites: Sequence[Site]) -> _Patch:
+    points = np.vstack([site.points for site in sites])
+    return _Patch(architecture.inputs(points, _orders(sites)), tuple(sites), _orders(sites))
+
+
+@jax.jit
+def _block(rows: Rows, latents: Array, count: Array) -> Array:
+    rows = jax.tree.map(lambda leaf: leaf.astype(latents.dtype), rows)
+    width = sum(site.rows for patch in rows.patches for site in patch.sites)
+    empty = jnp.zeros((len(latents), width), latents.dtype)
+    return jax.lax.fori_loop(0, count, lambda row, values: values.at[row].set(rows.forward(latents[row])), empty)
+
+
+@jax.jit
+def _push(rows: Rows, latent: Array, changes: Array) -> Array:
+    return jax.vmap(lambda change: jax.jvp(rows.forward, (latent,), (change,))[1])(changes)
+
+
+@jax.jit
+def _pull(rows: Rows, latent: Array, weights: Array) -> Array:
+    return jax.vmap(jax.vjp(rows.forward, latent)[1])(weights)[0]
+
+
+@jax.jit
+def _jacobian(rows: Rows, latent: Array) -> Array:
+    """Point by point, which is linear in the number of rows where pulling back each row through all is quadratic."""
+    blocks = [jnp.zeros((0, len(latent)))]
+    for patch in rows.patches:
+        start = 0
+        for site in patch.sites:
+            orders, span = _orders([site]), slice(start, start + len(site.points))
+            inputs = {
+                order: jnp.broadcast_to(
+                    values if len(values) == 1 else values[span], (len(site.points), values.shape[1])
+                )
+                for order, values in patch.inputs.items()
+                if order in orders
+            }
+            alone = _Patch(inputs, (replace(site, weights=None),), orders)
+
+            def at_point(point: _Patch) -> Array:
+                one = replace(rows, patches=(jax.tree.map(lambda leaf: leaf[None], point),))
+                return jax.jacrev(one.forward)(latent)
+
+            block = jax.vmap(at_point, out_axes=1)(alone)
+            blocks.append((block if site.weights is None else site.weights[..., None] * block).reshape(site.rows, -1))
+            start = span.stop
+    return jnp.concatenate(blocks)
+
+
+class _Origin(NamedTuple):
+    reader: Reader
+    architecture: Architecture
+
+
+class Network(PyTree):
+    rows: Rows
+    origin: Host[_Origin] = static()
+    kind = "network"
+    held = 0
+
+    @staticmethod
+    def of(statement: Statement, architecture: Architecture) -> "Network":
+        rows = Rows.of(architecture, Parameters.of(statement), table_sites(statement, statement.tables))
+        return Network(rows, Host(_Origin(Reader(statement), architecture)))
+
+    @property
+    def inner(self) -> int:
+        return self.rows.inner
+
+    @property
+    def size(self) -> int:
+        return self.inner + sum(self.rows.layers.sizes)
+
+    @property
+    def layers(self) -> tuple[slice, ...]:
+        ends = np.cumsum([self.inner, *self.rows.layers.sizes]).tolist()
+        return tuple(map(slice, [0, *ends], ends))
+
+    def on(self, tables: Sequence[Table]) -> "Network":
+        """The same map from latents to fields, with other rows."""
+        reader, architecture = self.origin.content
+        return replace(self, rows=Rows.of(architecture, self.rows.parameters, table_sites(reader.statement, tables)))
+
+    def given(self, outer: Array) -> Linear:
+        return self.rows.given(outer)
+
+    def widened(self) -> Direct:
+        reader, architecture = self.origin.content
+        return Direct.of(reader.statement, Features.typical(architecture, -(-_POOLED // architecture.output_size)))
+
+    def forward(self, latent: Array) -> Array:
+        return self.rows.forward(latent)
+
+    def predict(self, latents: np.ndarray) -> np.ndarray:
+        return self.rows.many(latents)
+
+    def linearize(self, latent: np.ndarray) -> Linearization:
+        return self.rows.linearize(latent)
+
+    def evaluate(
+        self, latents: np.ndarray, requests: Sequence[Request], constants: Mapping[str, float] | None = None
+    ) -> list[np.ndarray]:
+        (reader, architecture), parameters = self.origin.content, self.rows.parameters
+        changed = parameters.changed(constants)
+
+        def prepare(sites: Sequence[Site]) -> list[tuple[Site, list[Rows]]]:
+            return [(site, [Rows.of(architecture, parameters, [tile]) for tile in _tiles(site)]) for site in sites]
+
+        def read(site: Site, tiles: list[Rows]) -> np.ndarray:
+            shape = len(latents), len(site.expressions), len(tiles[0].patches[0].sites[0].points)
+            values = [replace(rows, parameters=changed).many(latents).reshape(shape) for rows in tiles]
+            return np.concatenate(values, axis=2)[..., : len(site.points)].reshape(len(latents), site.rows)
+
+        width = 10 * max(architecture.layers.widths)
+        return reader.read(requests, width, prepare, lambda prepared: np.hstack([read(*each) for each in prepared]))
+
+    def describe(self) -> dict[str, Any]:
+        return self.origin.content.architecture.describe()
+
+    def state(self) -> dict[str, np.ndarray]:
+        return self.origin.content.architecture.state()

@@ -1,0 +1,156 @@
+"""The network with exact equations.
+
+For any hidden weights, the output layer and a polynomial correction are solved for together, like the coefficients
+of any basis. A finite network cannot satisfy equations exactly, and what it misses would pull the unknowns.
+"""
+
+import hashlib
+import threading
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from pdeinfer.models.collocation.basis.geometry import quadrature
+from pdeinfer.models.collocation.basis.reading import Reader
+from pdeinfer.models.collocation.basis.sites import Parameters
+from pdeinfer.models.collocation.equations.points import Collocation
+from pdeinfer.models.collocation.equations.reference import Reference, equations_state
+from pdeinfer.models.collocation.equations.residuals import residual_check
+from pdeinfer.models.collocation.equations.solved import Solved
+from pdeinfer.models.collocation.equations.solver import Manner
+from pdeinfer.models.collocation.kernel.enrichment import Corrected
+from pdeinfer.models.collocation.kernel.modes import Modes, cardinal
+from pdeinfer.models.collocation.layers.architecture import Architecture, Features
+from pdeinfer.posterior.checks import Check
+from pdeinfer.posterior.model import Request
+from pdeinfer.symbolic.expression import Field
+
+HELD = "hidden_weights_held"
+_KEPT_BYTES = 500_000_000  # of models for recent hidden weights, each with its matrices and factor
+
+
+def corrected(features: Features, correction: Modes, square: bool) -> Corrected:
+    """Under square collocation the network enters through its interpolant: finer detail would escape the equations."""
+    if not square:
+        return Corrected(features, correction)
+    domain, degrees = correction.domain, [line.coefficients.shape[1] for line in correction.lines]
+    (values,) = features.columns(quadrature(domain, degrees)[0], [Field(correction.scales.fields[0])])
+    lines = tuple(cardinal(count, axis.periodic) for axis, count in zip(domain.axes, degrees, strict=True))
+    return Corrected(Modes(domain, correction.scales, lines, values.matrix, features.describe()), correction)
+
+
+@dataclass(frozen=True, eq=False)
+class _Held(Corrected):
+    network: Corrected  # without weights
+
+    def describe(self) -> dict[str, Any]:
+        return self.network.describe() | {"hidden weights": "held at one draw of their prior"}
+
+    def state(self) -> dict[str, np.ndarray]:
+        return self.network.state() | {HELD: np.ones(1, np.int8)}
+
+
+@dataclass(frozen=True, eq=False)
+class SolvingNetwork:
+    """Latents: [unknowns | white vector of output layer and correction | hidden layers, which have no gradient]."""
+
+    architecture: Architecture
+    correction: Modes
+    collocation: Collocation
+    reference: Reference
+    manner: Manner
+    build_checks: Sequence[Check] = ()
+    _recent: OrderedDict[bytes, Solved] = field(default_factory=OrderedDict, init=False)
+    _solved: dict[bytes, np.ndarray] = field(default_factory=dict, init=False)
+
+    kind = "network"
+    held = 0
+    thread_safe = True
+    near_fit_only = True
+    _lock = threading.Lock()
+
+    @property
+    def inner(self) -> int:
+        return len(self.reference.unknowns) + self.architecture.output_size + self.correction.size
+
+    @property
+    def size(self) -> int:
+        return self.inner + self.architecture.hidden_size
+
+    @property
+    def layers(self) -> tuple[slice, ...]:
+        return slice(0, self.inner), slice(self.inner, self.size)
+
+    def given(self, outer: np.ndarray) -> Solved:
+        outer = np.asarray(outer, float)
+        with self._lock:
+            model = self._recent.pop(outer.tobytes(), None)
+        if model is None:
+            basis = self._basis(outer)
+            model = Solved.of(self.kind, basis, self.collocation, self.reference, manner=self.manner)
+        matrices = sum(len(site.points) * len(site.fields) + site.rows for site in self.collocation.sites) + self.inner
+        with self._lock:
+            self._recent[outer.tobytes()] = model
+            while len(self._recent) > np.clip(_KEPT_BYTES // (8 * matrices * self.inner), 1, 64):
+                self._recent.popitem(last=False)
+        return model
+
+    def with_hidden_held(self) -> Solved:
+        """At one draw of their prior, for a basis so large that each new draw would take seconds."""
+        basis = self._basis(Features.typical(self.architecture).hidden[0])
+        held = _Held(basis.prior, basis.correction, self._unweighted)
+        return Solved.of(
+            self.kind, held, self.collocation, self.reference, manner=self.manner, build_checks=self.build_checks
+        )
+
+    def _basis(self, outer: np.ndarray) -> Corrected:
+        return corrected(Features(self.architecture, outer), self.correction, self.collocation.square)
+
+    @property
+    def _unweighted(self) -> Corrected:
+        return Corrected(Features(self.architecture, np.zeros(0)), self.correction)
+
+    def predict(self, latents: np.ndarray) -> np.ndarray:
+        return np.vstack([self.given(outer).predict(inner) for outer, inner in self._runs(latents)])
+
+    def evaluate(
+        self, latents: np.ndarray, requests: Sequence[Request], constants: Mapping[str, float] | None = None
+    ) -> list[np.ndarray]:
+        runs = [self._evaluate(outer, inner, requests, constants) for outer, inner in self._runs(latents)]
+        return [np.vstack(parts) for parts in zip(*runs, strict=True)]
+
+    def _evaluate(
+        self, outer: np.ndarray, inner: np.ndarray, requests: Sequence[Request], constants: Mapping[str, float] | None
+    ) -> list[np.ndarray]:
+        """Solutions are remembered, which spares the report a factorisation for each draw of the sampler."""
+        if constants:
+            return self.given(outer).evaluate(inner, requests, constants)
+        keys = [hashlib.sha256(latent.tobytes() + outer.tobytes()).digest() for latent in inner]
+        if len(self._solved) * self.inner * 8 > _KEPT_BYTES:
+            self._solved.clear()
+        known = [found for key in keys if (found := self._solved.get(key)) is not None]
+        coefficients = np.array(known) if len(known) == len(keys) else self.given(outer).coefficients(inner)
+        self._solved.update(zip(keys, coefficients, strict=True))
+        statement = self.collocation.statement
+        return Reader(statement).on_basis(self._basis(outer), coefficients, Parameters.of(statement)(inner), requests)
+
+    def _runs(self, latents: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Consecutive draws often share their hidden weights."""
+        changes = np.flatnonzero((latents[1:, self.inner :] != latents[:-1, self.inner :]).any(axis=1)) + 1
+        for run in np.split(np.asarray(latents, float), changes):
+            yield run[0, self.inner :], run[:, : self.inner]
+
+    def checks(self, latents: np.ndarray) -> list[Check]:
+        return [
+            *self.build_checks,
+            residual_check(self, self.collocation, latents, slice(len(self.reference.unknowns), self.inner)),
+        ]
+
+    def describe(self) -> dict[str, Any]:
+        return self._unweighted.describe() | self.collocation.describe()
+
+    def state(self) -> dict[str, np.ndarray]:
+        return self._unweighted.state() | equations_state(self.collocation, self.reference, self.manner)

@@ -1,0 +1,128 @@
+"""The network with exact equations, for the approximate engines: trained once, and made linear about that fit.
+
+Given the unknowns, the weights have their prior conditioned on the linearised equations. So the equations say which
+fields go with which unknowns and nothing else, and with no data the unknowns keep their prior.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy import linalg
+
+from pdeinfer.errors import InputError
+from pdeinfer.models.collocation.basis.scales import guess
+from pdeinfer.models.collocation.layers.architecture import Architecture
+from pdeinfer.models.collocation.network.free import Network
+from pdeinfer.models.collocation.network.training import Conditioned, Training
+from pdeinfer.posterior.checks import Check
+from pdeinfer.posterior.likelihood.noise import Noise
+from pdeinfer.posterior.linearised import Linearised
+from pdeinfer.posterior.model import Linearization, Request
+from pdeinfer.problem.settings import ModelSettings
+from pdeinfer.problem.statement import Statement, Table
+from pdeinfer.progress import Progress
+
+MOST_WEIGHTS = 6000
+_ARRAYS = ("point", "shift", "by_unknowns", "root", "misses")
+
+
+def untrained(statement: Statement, settings: ModelSettings) -> Network:
+    """Deep and narrow by default, which solves equations best for its number of weights."""
+    hidden = settings.hidden or (20 if len(statement.domain.axes) < 3 else 26,) * 3
+    scales = None if settings.weights == "standard" else guess(statement, settings)
+    return Network.of(statement, Architecture.of(statement, hidden, scales))
+
+
+def build(
+    statement: Statement,
+    settings: ModelSettings,
+    noise: Noise,
+    seed: int,
+    progress: Progress,
+    stop: Callable[[], bool],
+) -> "Trained":
+    network = untrained(statement, settings)
+    if network.size > MOST_WEIGHTS:
+        raise InputError(
+            f"model.hidden: {network.size:,} weights is above the limit of {MOST_WEIGHTS:,} for training on equations"
+        )
+    training = Training(statement, network, noise)
+    training.run(progress, stop)
+    return Trained(
+        network, training.latent, *training.conditioned(), training.tolerances / training.equations.prior_sizes
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class Trained:
+    """weights = trained + shift + by_unknowns @ (unknowns - trained) + root^-1 @ (the other latents)."""
+
+    network: Network
+    point: np.ndarray  # the trained unknowns and weights
+    shift: np.ndarray
+    by_unknowns: np.ndarray
+    root: np.ndarray
+    misses: np.ndarray  # each equation's tolerance, as a share of the residual of a prior draw
+
+    kind = "network"
+    is_linear = True
+    near_fit_only = True
+
+    @staticmethod
+    def restore(network: Network, state: Mapping[str, np.ndarray]) -> "Trained":
+        return Trained(network, *(state[f"trained_{name}"] for name in _ARRAYS))
+
+    @property
+    def size(self) -> int:
+        return self.network.size
+
+    def on(self, tables: Sequence[Table]) -> "Trained":
+        return replace(self, network=self.network.on(tables))
+
+    def starts(self) -> np.ndarray:
+        return np.append(self.point[: self._count], -self.root @ self.shift)[None]
+
+    def predict(self, latents: np.ndarray) -> np.ndarray:
+        value, matrix = self._affine
+        return value + (latents - self.starts()) @ matrix.T
+
+    def linearize(self, latent: np.ndarray) -> Linearization:
+        return Linearization.dense(self.predict(latent[None])[0], lambda: self._affine[1])
+
+    def evaluate(
+        self, latents: np.ndarray, requests: Sequence[Request], constants: Mapping[str, float] | None = None
+    ) -> list[np.ndarray]:
+        if constants:
+            raise InputError('a trained network cannot change a constant; use engine = "hmc", or another model')
+        unknowns, white = np.split(latents, [self._count], axis=1)
+        weights = self.shift + (unknowns - self.point[: self._count]) @ self.by_unknowns.T
+        weights += self.point[self._count :] + linalg.solve_triangular(self.root, white.T, check_finite=False).T
+        return Linearised(self.network, self.point).evaluate(np.hstack([unknowns, weights]), requests)
+
+    def checks(self, latents: np.ndarray) -> list[Check]:
+        detail = (
+            "the model is linearised about one trained network, which holds the equations to "
+            f"{self.misses.max():.2%} of a prior draw's residual"
+        )
+        advice = 'For intervals to rely on, use engine = "auto", or the elements or kernel model.'
+        return [Check("linearisation", False, detail, advice)]
+
+    def describe(self) -> dict[str, Any]:
+        return self.network.describe() | {"linearised": True, "tolerance": float(self.misses.max())}
+
+    def state(self) -> dict[str, np.ndarray]:
+        return self.network.state() | {f"trained_{name}": getattr(self, name) for name in _ARRAYS}
+
+    @property
+    def _count(self) -> int:
+        return self.by_unknowns.shape[1]
+
+    @cached_property
+    def _affine(self) -> tuple[np.ndarray, np.ndarray]:
+        """The trained network's predictions, and their Jacobian in the latents."""
+        linear = self.network.linearize(self.point)
+        assert linear.jacobian is not None
+        return linear.value, Conditioned(self.shift, self.by_unknowns, self.root).by_latents(linear.jacobian())

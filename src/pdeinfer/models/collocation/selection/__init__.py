@@ -1,0 +1,1 @@
+"""The choice of the prior's hyperparameters and of the basis."""

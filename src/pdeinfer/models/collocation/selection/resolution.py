@@ -1,0 +1,248 @@
+"""Chooses the prior's scales, the basis, the collocation points and the tolerance, and checks that they suffice."""
+
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+
+import numpy as np
+
+from pdeinfer.errors import InferenceError
+from pdeinfer.models.collocation.basis.design import Basis
+from pdeinfer.models.collocation.basis.scales import Scales, guess
+from pdeinfer.models.collocation.basis.sites import Site
+from pdeinfer.models.collocation.equations.points import Collocation
+from pdeinfer.models.collocation.equations.residuals import residual_check
+from pdeinfer.models.collocation.equations.solver import SMALL
+from pdeinfer.models.collocation.selection.empirical_bayes import tuned
+from pdeinfer.models.collocation.selection.fitting import Estimate, first_estimate
+from pdeinfer.models.collocation.selection.growth import grown_degrees, tails_of
+from pdeinfer.models.collocation.selection.shifts import (
+    UNSETTLED,
+    WIDTH_LIMIT,
+    Shift,
+    inner_probes,
+    largest_shift,
+    resolution_check,
+    rival_check,
+)
+from pdeinfer.posterior.checks import Check
+from pdeinfer.posterior.likelihood.noise import Noise
+from pdeinfer.posterior.prior.scalars import Unknowns
+from pdeinfer.problem.settings import ModelSettings
+from pdeinfer.problem.statement import Statement
+from pdeinfer.progress import Progress
+from pdeinfer.symbolic import calculus
+from pdeinfer.symbolic.expression import Field
+
+type Degrees = tuple[int, ...]
+type Family = Callable[[Scales, Degrees], Basis]
+
+MOST_COEFFICIENTS = 4200
+_RETUNED_AT = 1500
+# Up to so many coefficients the finer of two bases that agree is used. A network refactorises for each draw.
+_CHEAP = {"kernel": SMALL, "network": 350}
+_FIRST_COEFFICIENTS = 320
+_TOLERANCES, _TIGHTER = (1e-5, 3e-3), 64
+_ROUGH = 0.02  # of a field's amplitude, in the last modes
+_RESTARTS, _TUNING_ROUNDS = 3, 3
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    kind: str
+    statement: Statement
+    settings: ModelSettings
+    noise: Noise
+    progress: Progress
+    stop: Callable[[], bool]
+    square: bool = False  # whether the bases are polynomials on a box
+
+    @cached_property
+    def first_scales(self) -> Scales:
+        return guess(self.statement, self.settings)
+
+    def resolved(self, family: Family, tuning: Family | None) -> tuple[Estimate, list[Check]]:
+        """A discretisation that a finer one agrees with. The scales are chosen on the family `tuning`, if given."""
+        scales = self.first_scales
+        degrees = self.degrees(scales)
+        estimates = self.first_estimates((tuning or family)(scales, degrees), degrees)
+        if self.square and tuning is None and estimates[0].is_implausible:
+            with suppress(InferenceError):  # the equations may be undefined at the priors' medians
+                estimates = self._retried(estimates, partial(family, scales))
+        estimate = estimates[0]
+        if tuning is not None:
+            scales, estimate = self.tuned(estimate, tuning, scales)
+        degrees = estimate.model.collocation.degrees
+        estimate = estimate.on(family(scales, degrees), self.collocation(degrees, estimate)).settled()
+        if tuning is not None and self.square and self.statement.tables:
+            # On a basis too small for the solution, the evidence roughens the initial state to make up for it.
+            estimate = self.refined(estimate, partial(family, scales), _RETUNED_AT)[0]
+            if estimate.model.collocation.degrees != degrees:
+                degrees = estimate.model.collocation.degrees
+                scales, estimate = self.tuned(estimate, tuning, scales, degrees)
+                estimate = estimate.on(family(scales, degrees), self.collocation(degrees, estimate)).settled()
+        coarse, fine, check = self.refined(estimate, partial(family, scales), MOST_COEFFICIENTS)
+        if check.passed and (tight := self._tightened(coarse)):
+            coarse, fine, check = self.refined(tight, partial(family, scales), MOST_COEFFICIENTS)
+        checks = [check, *(rival_check(estimates) if self.statement.equations else [])]
+        return fine if fine.model.basis.size <= _CHEAP[self.kind] else coarse, checks
+
+    def _retried(self, estimates: list[Estimate], basis: Callable[[Degrees], Basis]) -> list[Estimate]:
+        """A basis too small for the solution is fitted with unknowns that make a simpler one, such as a slow wave."""
+        degrees = estimates[0].model.collocation.degrees
+        if (richer := self._typical_degrees(basis, degrees)) == degrees or self.stop():
+            return estimates
+        return max(estimates, self.first_estimates(basis(richer), richer), key=lambda found: found[0].log_evidence)
+
+    def _typical_degrees(self, basis: Callable[[Degrees], Basis], degrees: Degrees) -> Degrees:
+        """Enough to hold roughly the solution at the priors' medians."""
+        statement, unknowns = self.statement, Unknowns.of(self.statement)
+        constants = {**statement.constants, **unknowns.values(np.zeros(unknowns.size))}
+        forward = replace(statement, unknowns=(), tables=(), constants=constants)
+        task = replace(self, statement=forward, noise=Noise.of(forward))
+        estimate = task.first_estimates(basis(degrees), degrees)[0]
+        while tails_of(estimate).max() > _ROUGH and not self.stop() and (grown := grown_degrees(estimate, _RETUNED_AT)):
+            degrees, estimate = grown, estimate.on(basis(grown), task.collocation(grown)).settled()
+        return degrees
+
+    def _tightened(self, estimate: Estimate) -> Estimate | None:
+        """With a far smaller tolerance, if that narrows an unknown much.
+
+        Where the dynamics are unstable they magnify what the equations miss, and halving the tolerance hardly shows it.
+        """
+        if not self.square or not self.statement.unknowns or not self.statement.tables or self.stop():
+            return None
+        collocation = estimate.model.collocation
+        tight = estimate.on(estimate.model.basis, replace(collocation, tolerance=collocation.tolerance / _TIGHTER))
+        if not np.max(np.log(estimate.unknowns.sd / tight.unknowns.sd)) > WIDTH_LIMIT:
+            return None
+        tight = tight.settled()
+        return tight if tight.nonlinearity < UNSETTLED else None
+
+    def degrees(self, scales: Scales) -> Degrees:
+        """A first, small number of modes along each axis, shared out by the length scales."""
+        axes = self.statement.domain.axes
+        wanted = np.array([(6 + 12 / length) if len(axes) == 1 else (4 + 4 / length) for length in scales.lengths])
+        affordable = _FIRST_COEFFICIENTS * max(1, len(axes) - 1) / len(scales.fields) ** 0.5
+        wanted *= min(1.0, (affordable / wanted.prod()) ** (1 / max(len(axes), 1)))
+        return tuple(max(4, int(count)) | axis.periodic for count, axis in zip(wanted, axes, strict=True))
+
+    def collocation(self, degrees: Degrees, estimate: Estimate | None = None) -> Collocation:
+        """The tolerance starts well below the share of the fields that the data can resolve."""
+        statement = self.statement
+        latent = np.full(len(statement.unknowns), 0.3) if estimate is None else estimate.unknowns.mean
+        level = np.zeros(self.noise.size) if estimate is None else estimate.noise_latent
+        varying = [table.value - table.value.mean() for table in statement.tables]
+        signal = self.noise.whiten(np.concatenate([np.zeros(0), *varying]), self.noise.observed, level)
+        tolerance = np.clip(0.2 / max(np.linalg.norm(signal), 1.0), *_TOLERANCES) if varying else 1e-3
+        return Collocation(statement, degrees, float(tolerance), self._sized(estimate), latent, self.square)
+
+    def _sized(self, estimate: Estimate | None) -> Scales:
+        """Equations are measured against the fitted fields where those vary less than was guessed."""
+        guessed = self.first_scales
+        if estimate is None or not self.statement.equations:
+            return guessed
+        site = Site.of(self.statement, [Field(name) for name in guessed.fields], inner_probes(self.statement))
+        fields = estimate.spread([site])
+        means, sds = (part.reshape(len(guessed.fields), -1) for part in fields)
+        ranges = np.ptp(means, axis=1) / 2 + sds.mean(axis=1)
+        return replace(
+            guessed, amplitudes=tuple(np.clip(ranges, np.divide(guessed.amplitudes, 1e3), guessed.amplitudes).tolist())
+        )
+
+    def first_estimates(self, basis: Basis, degrees: Degrees) -> list[Estimate]:
+        """From the centre of the prior and from draws of it; the best first."""
+        self.progress("fitting the data", None)
+        collocation, count = self.collocation(degrees), len(self.statement.unknowns)
+        draws = np.random.default_rng(0).standard_normal((_RESTARTS + 6, count + basis.size))
+        draws[0], draws[2::2] = 0.0, -draws[1::2]
+        draws[:, count:] *= 0.3
+        wanted = 1 + _RESTARTS * bool(self.statement.tables and not self._is_linear)
+        found: list[Estimate] = []
+        for start in draws:
+            estimate = first_estimate(self.kind, basis, collocation, self.noise, start, self.stop)
+            found += [] if estimate is None else [estimate]
+            if len(found) >= wanted or (found and self.stop()):
+                break
+        if not found:
+            raise InferenceError(
+                f"the {self.kind} model found no fields on which the equations and observed expressions are finite; "
+                "check them for a division by zero or a root or logarithm of a negative value, or set model.mean"
+            )
+        return sorted(found, key=lambda estimate: -estimate.log_evidence)
+
+    @property
+    def _is_linear(self) -> bool:
+        statement = self.statement
+        parts = [table.expression for table in statement.tables]
+        parts += [side for equation in statement.equations for side in (equation.left, equation.right)]
+        fields = [(part, leaf) for part in parts for leaf in calculus.leaves(part) if isinstance(leaf, Field)]
+        slopes = (calculus.leaves(calculus.differentiate(part, leaf)) for part, leaf in fields)
+        return not statement.unknowns and not any(isinstance(leaf, Field) for slope in slopes for leaf in slope)
+
+    def tuned(
+        self, estimate: Estimate, family: Family, scales: Scales, degrees: Degrees | None = None
+    ) -> tuple[Scales, Estimate]:
+        """In rounds, since the fit about which the problem is linearised improves with the prior.
+
+        The search starts from `scales`. Without `degrees`, each candidate gets a small basis that suits it.
+        """
+        for _ in range(_TUNING_ROUNDS if self.statement.tables else 0):
+            self.progress("scaling the prior", None)
+            candidate, before, noise = self._candidates(estimate, family, degrees), scales, estimate.noise_latent
+            scales = tuned(
+                self.statement, self.settings, self.first_scales, before, self._evidence(candidate, noise), self.square
+            )
+            linearised = candidate(scales)
+            estimate = linearised.settled()
+            if scales == before or (
+                linearised.nonlinearity < UNSETTLED and np.allclose(noise, estimate.noise_latent, atol=0.1)
+            ):
+                break
+        return scales, estimate
+
+    def _candidates(self, about: Estimate, family: Family, fixed: Degrees | None) -> Callable[[Scales], Estimate]:
+        first = self.collocation(about.model.collocation.degrees, about)
+        # Held more closely than a small basis can, the equations would bend the prior to make up for it.
+        first = replace(first, tolerance=max(first.tolerance, about.residual))
+
+        def candidate(scales: Scales) -> Estimate:
+            degrees = fixed or self.degrees(scales)
+            return about.on(family(scales, degrees), replace(first, degrees=degrees))
+
+        return candidate
+
+    def _evidence(self, candidate: Callable[[Scales], Estimate], noise: np.ndarray) -> Callable[[Scales], float]:
+        return lambda scales: -np.inf if self.stop() else candidate(scales).log_evidence_at(noise)
+
+    def refined(
+        self, estimate: Estimate, basis: Callable[[Degrees], Basis], most: int
+    ) -> tuple[Estimate, Estimate, Check]:
+        """The first discretisation that a finer one agrees with, that finer one, and the check."""
+        coarse = fine = estimate
+        shift: Shift | None = None
+        while not (self.stop() and fine is not estimate) and (degrees := grown_degrees(coarse, most)):
+            self.progress(f"trying {math.prod(degrees)} modes", None)
+            collocation = coarse.model.collocation
+            finer = replace(collocation, degrees=degrees, tolerance=collocation.tolerance / 2)
+            fine = coarse.on(basis(degrees), finer).settled()
+            if fine.model.basis.size > SMALL and fine.nonlinearity > UNSETTLED > coarse.nonlinearity:
+                break  # the last fit that settled is the better guide
+            if (shift := largest_shift(coarse, fine)).excess <= 1 and self._holds(coarse):
+                return coarse, fine, resolution_check(self.statement, shift)
+            coarse = fine
+            if self.statement.equations and not self.stop():
+                # Halving the tolerance at every level would chase a target that no basis can reach.
+                loose = fine.on(fine.model.basis, replace(finer, tolerance=collocation.tolerance)).settled()
+                coarse = loose if largest_shift(loose, fine).excess < max(0.7, shift.excess / 2) else fine
+        return coarse, coarse, resolution_check(self.statement, shift)
+
+    def _holds(self, estimate: Estimate) -> bool:
+        """Two bases may agree and yet both miss what lies between their points."""
+        model = estimate.model
+        return (
+            not self.statement.equations
+            or residual_check(model, model.collocation, estimate.latent[None], slice(0)).passed
+        )

@@ -1,0 +1,173 @@
+"""Mesh lines and time steps at a given resolution."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from pdeinfer.errors import InputError
+from pdeinfer.models.elements.discretisation.esdirk import Timeline
+from pdeinfer.models.elements.form.breakpoints import breaks_along, distinct, measured_at, position_of, spans
+from pdeinfer.models.elements.form.structure import fields_in, in_space
+from pdeinfer.models.elements.form.weak import Form
+from pdeinfer.problem.settings.elements import ElementsSettings
+from pdeinfer.problem.statement import Axis
+
+# By the number of space axes.
+_ORDERS = (1, 4, 2, 2)
+_CELLS = (1, 6, 6, 4)
+_MOST_BENDS = (0, 200, 16, 4)  # of an input, to follow with mesh lines
+_LARGE_MESH = (0, 0, 150_000, 10_000)  # vertices, from which a given mesh starts with linear elements
+_BEST_ORDER = 4  # on a box, to which the order rises before the cells are cut
+_LAYER = 0.35  # the ratio of the widths of cells that shrink towards a place
+_STEPS = 8  # over the time that the data span
+_REACH = 32  # the first cut-off, as a multiple of the finite part of an infinite axis
+
+
+@dataclass(frozen=True)
+class Resolution:
+    """How many times each part of the discretisation has been refined."""
+
+    space: int = 0
+    time: int = 0
+    reach: int = 0
+    functions: int = 0
+    layers: int = 0  # around the singular corners of a given mesh
+
+    def finer(self, *directions: str) -> "Resolution":
+        levels = {direction: getattr(self, direction) + 1 for direction in directions}
+        return replace(self, **levels, layers=self.layers + bool(self.layers and "space" in directions))
+
+
+def space_axes(form: Form) -> list[Axis]:
+    return [axis for axis in form.statement.domain.axes if axis.name != "t"]
+
+
+def element_order(form: Form, settings: ElementsSettings, level: int) -> int:
+    statement, dimension = form.statement, len(space_axes(form))
+    needed = max((len(in_space(leaf)) + 1 for leaf in fields_in(*form.shown)), default=1)
+    if settings.order and settings.order < needed - 1:
+        raise InputError(f"model.order: the observed and defined quantities need an order of {needed - 1} or more")
+    if mesh := statement.domain.mesh:
+        return (settings.order or max(needed, 1 + (len(mesh.points) < _LARGE_MESH[dimension]))) + level
+    return settings.order or max(needed, _ORDERS[dimension] + _raises(form, settings, level))
+
+
+def _raises(form: Form, settings: ElementsSettings, level: int) -> int:
+    """How many of a box's refinements raise the order; the others cut its cells."""
+    return 0 if settings.order or settings.cells else min(level, _BEST_ORDER - _ORDERS[len(space_axes(form))])
+
+
+def stated_cells(form: Form, settings: ElementsSettings) -> dict[str, int]:
+    names = [axis.name for axis in space_axes(form)]
+    if settings.cells is None:
+        return {}
+    if form.statement.domain.mesh is not None:
+        raise InputError("model.cells: the mesh file already says what the cells are")
+    counts = settings.cells if isinstance(settings.cells, list) else [settings.cells] * len(names)
+    if len(counts) != len(names):
+        raise InputError(f"model.cells: give one number, or one for each of {', '.join(names)}")
+    return dict(zip(names, counts, strict=True))
+
+
+def mesh_lines(form: Form, settings: ElementsSettings, resolution: Resolution) -> list[np.ndarray]:
+    stated, axes = stated_cells(form, settings), space_axes(form)
+    lines = []
+    for axis in axes:
+        low, high = spans(form.statement)[axis.name]
+        if stated:  # equal cells; around a hole on the axis of symmetry, cells of equal ratio
+            cuts = (np.geomspace if axis.name == "r" and low > 0 else np.linspace)(low, high, stated[axis.name] + 1)
+        else:
+            cuts = _fitted(axis, low, high, form, resolution.space)
+        if math.isinf(axis.high):
+            width, doublings = cuts[-1] - cuts[-2], np.arange(1, 80)
+            beyond = high + width * (2.0 ** (doublings + 1) - 2)
+            cuts = np.append(
+                cuts, beyond[: 1 + np.searchsorted(beyond, low + (high - low) * _REACH * 8**resolution.reach)]
+            )
+        lines.append(_cut(cuts, resolution.space - _raises(form, settings, resolution.space)))
+    return lines
+
+
+def _fitted(axis: Axis, low: float, high: float, form: Form, level: int) -> np.ndarray:
+    """Cells that end where coefficients jump, and shrink towards the places where solutions tend to be rough."""
+    statement, axes = form.statement, space_axes(form)
+    breaks = breaks_along(axis.name, low, high, form.integrands, statement)
+    sources = [position_of(term.point, statement)[axes.index(axis)] for term in form.terms if term.point]
+    bends = breaks.bends if len(breaks.bends) <= _MOST_BENDS[len(axes)] else np.zeros(0)
+    fixed = [low, *distinct(np.concatenate([breaks.jumps, bends, sources]), low, high), high]
+    width = (high - low) / _CELLS[len(axes)]
+    cuts = _filled(fixed, width)
+    if axis.name == "r" and low > 0:
+        cuts = np.exp(_filled(np.log(cuts), math.log(2.5)))
+        cuts[[0, -1]] = low, high
+    ends = [] if axis.periodic else [low, *([high] if math.isfinite(axis.high) else [])]
+    layers = dict.fromkeys(ends, min((level + 1) // 2 if len(axes) == 1 else max(level - len(axes), 0) // 2, 8))
+    layers |= dict.fromkeys(sources, (1 + level // 2) * (len(axes) > 1))
+    for place, count in layers.items():
+        at = int(np.argmin(np.abs(cuts - place)))
+        reaches = cuts[max(at - 1, 0) : at + 2] - cuts[at]
+        cuts = np.union1d(cuts, cuts[at] + np.outer(reaches, _LAYER ** np.arange(1, count + 1)))
+    return cuts
+
+
+def _filled(fixed: Sequence[float] | np.ndarray, width: float) -> np.ndarray:
+    pieces = [
+        np.linspace(a, b, max(1, math.ceil((b - a) / width - 1e-6)) + 1)[1:] for a, b in itertools.pairwise(fixed)
+    ]
+    return np.concatenate([[fixed[0]], *pieces])
+
+
+def _pieces(level: int) -> int:
+    """1, 2, 3, 5, 8, 12, ..."""
+    return math.ceil(1.5 * _pieces(level - 1)) if level else 1
+
+
+def _cut(cuts: np.ndarray, level: int) -> np.ndarray:
+    pieces = _pieces(level)
+    return np.interp(np.arange((len(cuts) - 1) * pieces + 1) / pieces, np.arange(len(cuts)), cuts)
+
+
+def time_steps(form: Form, settings: ElementsSettings, level: int) -> Timeline:
+    """Steps end at every switch and every knot of an input. They double from tiny after the start and each switch."""
+    statement = form.statement
+    if "t" not in statement.domain.names:
+        return Timeline(np.zeros(0), np.zeros(0, bool))
+    low, high = spans(statement)["t"]
+    breaks = breaks_along("t", low, high, form.integrands, statement)
+    if settings.steps:
+        short = np.append(low, breaks.jumps) + (high - low) / settings.steps / 32  # a restart is less accurate
+        inner = np.concatenate([breaks.jumps, short, np.linspace(low, high, settings.steps + 1)])
+        edges = np.concatenate([[low], distinct(inner, low, high), [high]])
+    else:
+        observed = np.unique(measured_at(statement, "t"))
+        longest = ((observed.max(initial=low) - low) or high - low) / _STEPS
+        pieces = [
+            _graded(first, last, longest, observed, breaks.bends, level)
+            for first, last in itertools.pairwise([low, *breaks.jumps, high])
+        ]
+        edges = np.concatenate([[low], *pieces])
+    restarts = np.zeros((len(edges) - 1, _pieces(level)), bool)
+    restarts[np.append(0, np.searchsorted((edges[1:] + edges[:-1]) / 2, breaks.jumps)), 0] = True
+    return Timeline(_cut(edges, level), restarts.ravel())
+
+
+def _graded(
+    first: float, last: float, longest: float, observed: np.ndarray, bends: np.ndarray, level: int
+) -> np.ndarray:
+    """The ends of the steps from one switch to the next."""
+    delays = observed[observed > first + 1e-9 * (last - first)] - first
+    shortest = min(delays.min(initial=longest), longest, last - first) / 2 ** (3 + level // 2)
+    step = longest / 2 ** math.ceil(math.log2(longest / shortest))
+    quiet = observed.max(initial=first)  # past the data, steps may grow again
+    edges, now = [], first
+    for target in (*distinct(bends, first, last), last):
+        while now < target:
+            limit = longest if now < quiet else max(longest, (last - first) / _STEPS)
+            while 2 * step <= min(now - first, limit) * (1 + 1e-9):
+                step *= 2
+            now = target if target - now < 1.25 * step else now + step
+            edges.append(now)
+    return np.array(edges)

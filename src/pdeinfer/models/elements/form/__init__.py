@@ -1,0 +1,1 @@
+"""From the stated strong form to a weak form. Symbolic only, so that `check` stays quick."""

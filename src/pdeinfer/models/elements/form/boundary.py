@@ -1,0 +1,102 @@
+"""Boundary conditions: those that fix a field at the nodes, and those that say what the flux is."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from pdeinfer.models.elements.form.conservation import Balance
+from pdeinfer.models.elements.form.structure import (
+    Unsupported,
+    fields_in,
+    in_space,
+    is_affine,
+    pair,
+    plain,
+    solve_symbolically,
+    without,
+)
+from pdeinfer.problem.statement import Side, Statement
+from pdeinfer.symbolic.algebra import ZERO, add, multiply, negative, subtract
+from pdeinfer.symbolic.calculus import differentiate, leaves, substitute
+from pdeinfer.symbolic.expression import Expression, Field, Normal, Number
+
+type Direction = Mapping[str, Expression]  # the components of an outward normal
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """What one side adds to each field's equation."""
+
+    fixed: dict[str, Expression]  # vanishes at the nodes, in place of the equation
+    outflow: dict[str, Expression]  # the normal flux, with the conditions put in
+
+
+def conditions_on(side: Side, balances: Mapping[str, Balance], statement: Statement) -> Conditions | None:
+    """None for a mesh's group that has no conditions, whose facets other groups must cover."""
+    stated = [each for each in statement.equations if each.side == side and not each.initial]
+    residuals = [plain(subtract(each.left, each.right), statement) for each in stated]
+    space = [name for name in statement.domain.names if name != "t"]
+    normal: Direction = {side.axis: Number(1.0 if side.upper else -1.0)} if side.axis else {a: Normal(a) for a in space}
+    needy = [name for name, balance in balances.items() if any(balance.order_in(name, a) == 2 for a in normal)]
+    if not stated and side.axis is None:
+        return None
+    if any(len(in_space(leaf)) > 1 for leaf in fields_in(*residuals)):
+        raise Unsupported(f"a condition on the side {side.name} has a second derivative")
+    of_flux = [each for each in residuals if any(in_space(leaf) for leaf in fields_in(each))]
+    fixed = _assign([each for each in residuals if each not in of_flux], needy, side)
+    if side.axis == "r" and not side.upper and statement.domain.axes[space.index("r")].low == 0:
+        if any(without(each, fields_in(each)) != ZERO for each in of_flux):
+            raise Unsupported(f"the side {side.name} is the axis, which no flux can cross; start r at the true radius")
+        return Conditions(fixed, {})
+    if len(residuals) != len(needy):
+        raise Unsupported(
+            f"the side {side.name} has {len(residuals)} boundary conditions, and the equations need {len(needy)}"
+            + (f" (for {', '.join(needy)})" if needy else "")
+        )
+    fluxes = {
+        name: add(*(multiply(part, balance.flux.get(axis, ZERO)) for axis, part in normal.items()))
+        for name, balance in balances.items()
+        if name not in fixed
+    }
+    free = [name for name in needy if name not in fixed]
+    return Conditions(fixed, _imposed(fluxes, of_flux, free, normal, side))
+
+
+def _assign(residuals: Sequence[Expression], names: Sequence[str], side: Side) -> dict[str, Expression]:
+    if any(isinstance(leaf, Normal) for each in residuals for leaf in leaves(each)):
+        raise Unsupported(f"a condition on the side {side.name} uses the normal without a derivative")
+    present = [{leaf.name: 1 + len(leaf.axes) for leaf in sorted(fields_in(each), key=str)} for each in residuals]
+    columns = pair([[found.get(name, 0) for name in names] for found in present])
+    if columns is None:
+        raise Unsupported(
+            f"the side {side.name} fixes the value of a field twice, or of one that does not diffuse there"
+        )
+    return {names[column]: each for column, each in zip(columns, residuals, strict=True)}
+
+
+def _imposed(
+    fluxes: dict[str, Expression], residuals: Sequence[Expression], free: Sequence[str], normal: Direction, side: Side
+) -> dict[str, Expression]:
+    """Solve the conditions for the normal derivatives of the `free` fields, and put these into the fluxes."""
+
+    def slope(expression: Expression, name: str) -> Expression:
+        return add(*(multiply(part, differentiate(expression, Field(name, (a,)))) for a, part in normal.items()))
+
+    rows = pair([[slope(each, name) != ZERO for each in residuals] for name in free])
+    if rows is None:
+        raise Unsupported(f"the conditions on the side {side.name} do not give the flux of {', '.join(free)}")
+    residuals = [residuals[row] for row in rows]
+    matrix = [[slope(each, name) for name in free] for each in residuals]
+    gradients = [Field(name, (axis,)) for name in free for axis in normal]
+    if not all(is_affine(each, gradients) for each in residuals):
+        # One Newton step on the conditions, which is exact where they prescribe the flux itself.
+        excess = dict(zip(free, solve_symbolically(matrix, list(residuals)), strict=True))
+        return {
+            name: subtract(flux, add(*(multiply(slope(flux, other), step) for other, step in excess.items())))
+            for name, flux in fluxes.items()
+        }
+    if side.axis:  # the normal derivative is a symbol of its own, and drops out exactly
+        residuals = [without(each, gradients) for each in residuals]
+    excess = dict(zip(free, solve_symbolically(matrix, list(residuals)), strict=True))
+    changes = {leaf: multiply(normal[leaf.axes[0]], excess[leaf.name]) for leaf in gradients}
+    corrected = {leaf: negative(change) if side.axis else subtract(leaf, change) for leaf, change in changes.items()}
+    return {name: substitute(flux, corrected) for name, flux in fluxes.items()}

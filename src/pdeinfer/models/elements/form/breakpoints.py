@@ -1,0 +1,116 @@
+"""Where the action is: the finite part of the domain, and the places at which coefficients switch or bend."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from pdeinfer.models.elements.form.structure import fields_in, unknowns_in, varies_along
+from pdeinfer.problem.statement import Statement
+from pdeinfer.symbolic.algebra import call, subtract
+from pdeinfer.symbolic.calculus import evaluate, leaves, nodes
+from pdeinfer.symbolic.expression import Call, Coordinate, Expression, Function, Leaf, Normal, Parameter
+from pdeinfer.symbolic.inputs import interpolate
+
+_SAMPLES = 20_001  # between which a switch is looked for
+
+
+def spans(statement: Statement) -> dict[str, tuple[float, float]]:
+    """Each axis; an infinite one ends at twice the farthest datum."""
+    found = {}
+    for axis in statement.domain.axes:
+        high = axis.high
+        if np.isinf(high):
+            farthest = measured_at(statement, axis.name).max(initial=axis.low)
+            high = max(2 * farthest, axis.low + 2 * (farthest - axis.low))
+            high = high if high > axis.low else axis.low + 1
+        found[axis.name] = float(axis.low), float(high)
+    return found
+
+
+def measured_at(statement: Statement, axis: str) -> np.ndarray:
+    column = statement.domain.names.index(axis)
+    return np.concatenate(
+        [np.zeros(0), *(table.points[:, column] for table in (*statement.tables, *statement.held_out))]
+    )
+
+
+def known_value(leaf: Leaf, statement: Statement, coordinates: dict[str, np.ndarray]) -> np.ndarray | float:
+    """Of a constant, a coordinate or an input."""
+    if isinstance(leaf, Parameter):
+        return float(statement.constants[leaf.name])
+    if isinstance(leaf, Coordinate):
+        return coordinates[leaf.name]
+    assert isinstance(leaf, Function)
+    table = statement.inputs[leaf.name]
+    return interpolate(table, leaf.axes, {axis: coordinates[axis] for axis in table.axes})
+
+
+def position_of(point: Sequence[Expression], statement: Statement) -> np.ndarray:
+    return np.array([evaluate(part, lambda leaf: known_value(leaf, statement, {})) for part in point])
+
+
+@dataclass(frozen=True)
+class Breaks:
+    jumps: np.ndarray
+    bends: np.ndarray
+
+
+def breaks_along(axis: str, low: float, high: float, expressions: Sequence[Expression], statement: Statement) -> Breaks:
+    """Strictly between `low` and `high`, sorted."""
+    jumps, bends = [np.zeros(0)], [np.zeros(0)]
+    cells = {each.name: each for each in statement.functions if "shape" in each.prior.parameters}
+    for node in nodes(*expressions):
+        if isinstance(node, Function) and node.name in statement.inputs and axis in statement.inputs[node.name].axes:
+            table = statement.inputs[node.name]
+            bends.append(table.grid[table.axes.index(axis)])
+        elif isinstance(node, Function) and node.name in cells and axis in cells[node.name].axes:
+            count = cells[node.name].prior.parameters["shape"][cells[node.name].axes.index(axis)]
+            jumps.append(np.linspace(*spans(statement)[axis], count + 1))
+        elif isinstance(node, Call) and (branch := _branch(node)) and _is_known_along(branch, axis, statement):
+
+            def taken(at: np.ndarray, branch: Expression = branch) -> np.ndarray:
+                return evaluate(branch, lambda leaf: known_value(leaf, statement, {axis: at}))
+
+            (bends if node.name in ("abs", "minimum", "maximum") else jumps).append(_changes(taken, low, high))
+    return Breaks(distinct(np.concatenate(jumps), low, high), distinct(np.concatenate(bends), low, high))
+
+
+def distinct(places: np.ndarray, low: float, high: float) -> np.ndarray:
+    """Sorted, inside the interval, and apart by more than rounding."""
+    gap = 1e-11 * (high - low) + 16 * np.spacing(max(abs(low), abs(high)))
+    places = np.sort(places[(places > low + gap) & (places < high - gap)])
+    return places[np.diff(places, prepend=low) > gap]
+
+
+def _branch(node: Call) -> Expression | None:
+    """A piecewise constant expression that says which branch of the call is taken."""
+    match node.name:
+        case "less" | "less_equal" | "greater" | "greater_equal" | "floor" | "sign":
+            return node
+        case "abs":
+            return call("sign", *node.arguments)
+        case "minimum" | "maximum":
+            return call("sign", subtract(*node.arguments))
+        case "mod":
+            return call("floor", call("divide", *node.arguments))
+    return None
+
+
+def _is_known_along(expression: Expression, axis: str, statement: Statement) -> bool:
+    if fields_in(expression) or unknowns_in(expression, statement):
+        return False
+    return varies_along(expression, statement) == {axis} and not any(isinstance(s, Normal) for s in leaves(expression))
+
+
+def _changes(taken: Callable[[np.ndarray], np.ndarray], low: float, high: float) -> np.ndarray:
+    """Where a piecewise constant function changes, by bisection."""
+    samples = np.linspace(low, high, _SAMPLES)
+    values = np.nan_to_num(taken(samples))
+    changed = np.flatnonzero(values[1:] != values[:-1])
+    left, right = samples[changed], samples[changed + 1]
+    for _ in range(60):
+        middle = (left + right) / 2
+        same = taken(middle) == values[changed]
+        left, right = np.where(same, middle, left), np.where(same, right, middle)
+    return right

@@ -1,0 +1,136 @@
+"""The state at the first time, which enters the equations as an expression and is never projected onto the mesh."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from pdeinfer.models.elements.form.breakpoints import spans
+from pdeinfer.models.elements.form.structure import (
+    Unsupported,
+    fields_in,
+    in_space,
+    is_affine,
+    plain,
+    varies_along,
+    without,
+)
+from pdeinfer.problem.statement import Input, Prior, Side, Statement, Table, Unknown
+from pdeinfer.symbolic.algebra import add, call, divide, multiply, negative, subtract
+from pdeinfer.symbolic.calculus import differentiate, expand, substitute
+from pdeinfer.symbolic.expression import Coordinate, Derivative, Expression, Field, Function, Number
+from pdeinfer.symbolic.inputs import interpolate
+
+_LENGTHS_ACROSS = 10  # of the default prior
+
+
+def rate_of(name: str) -> str:
+    """The extra field that lowers a second time derivative to a first."""
+    return f"dt({name})"
+
+
+def weight_of_start(order: int) -> Coordinate:
+    """The weight of the first state in a field's time derivative of this order."""
+    return Coordinate(f"start {order}")
+
+
+@dataclass(frozen=True)
+class Start:
+    inside: Mapping[str, Expression]  # for each field that has a time derivative
+    on_sides: Mapping[Side, Mapping[str, Expression]]  # boundaries with a state of their own
+    guesses: Mapping[str, Expression]  # stated for fields that have no time derivative
+
+    def on(self, side: Side | None) -> dict[str, Expression]:
+        return {**self.inside, **(self.on_sides.get(side, {}) if side else {})}
+
+    def anywhere(self, statement: Statement) -> dict[str, Expression]:
+        """With the own state of a box's side at the points that lie on it."""
+        states = dict(self.inside)
+        for side, own in self.on_sides.items():
+            for axis in statement.domain.axes:
+                if axis.name == side.axis:
+                    distance = subtract(Coordinate(axis.name), Number(axis.high if side.upper else axis.low))
+                    there = call("greater_equal" if side.upper else "less_equal", distance, Number(0.0))
+                    states |= {name: call("where", there, own[name], states[name]) for name in own if name in states}
+        return states
+
+
+def with_start(
+    expression: Expression, states: Mapping[str, Expression], statement: Statement, least: int
+) -> Expression:
+    """Add the first state's share to each field that is differentiated in time at least `least` times."""
+    replacements: dict[Field, Expression] = {}
+    for leaf in fields_in(expression):
+        if leaf.name in states and (order := leaf.axes.count("t")) >= least:
+            state = states[leaf.name]
+            for axis in in_space(leaf):
+                state = Derivative(state, axis)
+            replacements[leaf] = add(leaf, multiply(weight_of_start(order), plain(state, statement)))
+    return substitute(expression, replacements)
+
+
+def read_start(statement: Statement, evolving: Sequence[str]) -> tuple[Start, Statement]:
+    """The first states, and the statement with an unknown function for each `evolving` field that has none."""
+    statement, first = _frozen_at_start(statement)
+    stated: dict[Side | None, dict[str, Expression]] = {None: {}}
+    for equation in sorted((each for each in statement.equations if each.initial), key=lambda e: e.side is not None):
+        states = stated.setdefault(equation.side, {})
+        residual = substitute(plain(subtract(equation.left, equation.right), statement), first)
+        if "t" in varies_along(residual, statement):
+            raise Unsupported(f'{equation.place} ("{equation.text}") uses an unknown function of time')
+        settled = {Field(name): state for name, state in (stated[None] | states).items()}
+        own = fields_in(equation.left)
+        residual = substitute(residual, {leaf: state for leaf, state in settled.items() if [leaf] != own})
+        found = fields_in(residual)
+        if len(found) != 1 or found[0].axes not in ((), ("t",)) or not is_affine(residual, found):
+            raise Unsupported(f'{equation.place} ("{equation.text}") does not give the first value of one field')
+        name = rate_of(found[0].name) if found[0].axes else found[0].name
+        if name in states or (found[0].axes and name not in evolving):
+            raise Unsupported(f'{equation.place} ("{equation.text}") is one initial condition too many')
+        states[name] = negative(divide(without(residual, found), differentiate(residual, found[0])))
+    given = stated.pop(None)
+    defaults = {name: _unknown_start(name, statement) for name in evolving if name not in given}
+    inside = {name: given[name] if name in given else Function(defaults[name].name) for name in evolving}
+    guesses = {name: state for name, state in given.items() if name not in evolving}
+    on_sides = {side: states for side, states in stated.items() if side}
+    return Start(inside, on_sides, guesses), replace(statement, functions=(*statement.functions, *defaults.values()))
+
+
+def _frozen_at_start(statement: Statement) -> tuple[Statement, dict[Expression, Expression]]:
+    """The statement with each input's first values as a further input, and what to substitute to get at them."""
+    if "t" not in statement.domain.names:
+        return statement, {}
+    low, inputs = statement.domain.axes[-1].low, dict(statement.inputs)
+    first: dict[Expression, Expression] = {Coordinate("t"): Number(low)}
+    for name, table in statement.inputs.items():
+        if "t" in table.axes:
+            space = {axis: grid for axis, grid in zip(table.axes, table.grid, strict=True) if axis != "t"}
+            places = dict(zip(space, np.meshgrid(*space.values(), indexing="ij"), strict=True))
+            values = interpolate(table, (), places | {"t": np.array(low)})
+            inputs[f"{name} at the start"] = Input(tuple(space), tuple(space.values()), values)
+            first[Function(name)] = Function(f"{name} at the start") if space else Number(float(values))
+    return replace(statement, inputs=inputs), first
+
+
+def _unknown_start(name: str, statement: Statement) -> Unknown:
+    """A Matern field with the mean and the spread of the field's own measurements."""
+    measured = np.concatenate([np.zeros(0), *(_measurements(table, name) for table in statement.tables)])
+    if not len(measured):
+        raise Unsupported(
+            f"{name} has no initial condition, and no table measures it to give a default prior its scale; "
+            f'state one, which may be an unknown function as in "{name} = {name}0"'
+        )
+    mean, sd = float(measured.mean()), float(measured.std() or np.abs(measured).max() or 1.0)
+    space = {axis: span for axis, span in spans(statement).items() if axis != "t"}
+    length = tuple((high - low) / _LENGTHS_ACROSS for low, high in space.values())
+    text = f"Matern(mean={mean:.4g}, sd={sd:.4g}, length={[float(f'{each:.4g}') for each in length]}, nu=1.5)"
+    prior = Prior("Matern", {"mean": mean, "sd": sd, "length": length, "angle": 0.0, "nu": 1.5}, text)
+    return Unknown(f"{name} at the start", prior, axes=tuple(space))
+
+
+def _measurements(table: Table, name: str) -> np.ndarray:
+    """The field's values, if the table holds them in some unit."""
+    slope, offset = differentiate(table.expression, Field(name)), without(expand(table.expression), [Field(name)])
+    if isinstance(slope, Number) and slope.value and isinstance(offset, Number):
+        return (table.value - offset.value) / slope.value
+    return np.zeros(0)

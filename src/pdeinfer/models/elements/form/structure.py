@@ -1,0 +1,107 @@
+"""Questions about an expression's structure, and the refusal that a wrong answer leads to."""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from pdeinfer.errors import InputError
+from pdeinfer.problem.statement import Statement
+from pdeinfer.symbolic.algebra import ZERO, divide, multiply, subtract
+from pdeinfer.symbolic.calculus import STEPS, differentiate, expand, leaves, nodes, substitute
+from pdeinfer.symbolic.expression import Call, Coordinate, Expression, Field, Function, Parameter
+
+JUMPS = STEPS | {"mod"}
+
+
+class Unsupported(InputError):
+    """Why finite elements cannot solve a problem."""
+
+
+def fields_in(*expressions: Expression) -> list[Field]:
+    """In a fixed order, on which rounding depends."""
+    return [node for node in nodes(*map(expand, expressions)) if isinstance(node, Field)]
+
+
+def in_space(field: Field | Function) -> tuple[str, ...]:
+    return tuple(axis for axis in field.axes if axis != "t")
+
+
+def without(expression: Expression, fields: Sequence[Field]) -> Expression:
+    return substitute(expression, dict.fromkeys(fields, ZERO))
+
+
+def is_affine(expression: Expression, fields: Sequence[Field]) -> bool:
+    slopes = [differentiate(expression, field) for field in fields]
+    switches = [node for node in nodes(expression) if isinstance(node, Call) and node.name in JUMPS]
+    return set(fields).isdisjoint(fields_in(*slopes, *switches))
+
+
+def function_axes(statement: Statement) -> dict[str, tuple[str, ...]]:
+    known = {name: table.axes for name, table in statement.inputs.items()}
+    return known | {function.name: function.axes for function in statement.functions}
+
+
+def cell_functions(statement: Statement) -> set[str]:
+    return {function.name for function in statement.functions if function.prior.family == "Cells"}
+
+
+def plain(expression: Expression, statement: Statement) -> Expression:
+    """Expanded, without the derivatives of functions that vanish almost everywhere."""
+    axes, flat = function_axes(statement), cell_functions(statement)
+    functions = [leaf for leaf in leaves(expression) if isinstance(leaf, Function) and leaf.axes]
+    vanishing = [leaf for leaf in functions if leaf.name in flat or not set(leaf.axes) <= set(axes[leaf.name])]
+    return substitute(expand(expression), dict.fromkeys(vanishing, ZERO))
+
+
+def varies_along(expression: Expression, statement: Statement) -> set[str]:
+    """The axes on which the expression depends other than through the fields."""
+    axes, found = function_axes(statement), set()
+    for leaf in leaves(expression):
+        if isinstance(leaf, Coordinate):
+            found.add(leaf.name)
+        elif isinstance(leaf, Function):
+            found.update(axes[leaf.name])
+    return found
+
+
+def jumps_along(expression: Expression, statement: Statement) -> set[str]:
+    """The axes along which a coefficient in the expression may jump."""
+    flat = cell_functions(statement)
+    found: set[str] = set()
+    for node in nodes(expression):
+        if (isinstance(node, Function) and node.name in flat) or (isinstance(node, Call) and node.name in JUMPS):
+            found |= varies_along(node, statement)
+    return found
+
+
+def unknowns_in(expression: Expression, statement: Statement) -> list[str]:
+    names = {unknown.name for unknown in (*statement.unknowns, *statement.functions)}
+    return sorted({leaf.name for leaf in leaves(expression) if isinstance(leaf, Parameter | Function)} & names)
+
+
+def pair(scores: Sequence[Sequence[float]]) -> list[int] | None:
+    """A different column for each row, with the greatest total score; None if that takes a score of zero."""
+    if not len(scores):
+        return []
+    table = np.array(scores, float)
+    table[table == 0] = -1e9
+    rows = np.arange(len(table))
+    if len(table) > table.shape[1]:
+        return None
+    if table.shape[1] <= 5:  # spares most runs the import below
+        best = list(max(itertools.permutations(range(table.shape[1]), len(table)), key=lambda c: table[rows, c].sum()))
+    else:
+        from scipy.optimize import linear_sum_assignment
+
+        best = linear_sum_assignment(table, maximize=True)[1].tolist()
+    return best if (table[rows, best] > 0).all() else None
+
+
+def solve_symbolically(matrix: list[list[Expression]], right: list[Expression]) -> list[Expression]:
+    """Gauss-Jordan elimination on a small system whose diagonal does not vanish."""
+    rows = [[*row, last] for row, last in zip(matrix, right, strict=True)]
+    for k, i in itertools.permutations(range(len(rows)), 2):
+        ratio = divide(rows[i][k], rows[k][k])
+        rows[i] = [subtract(own, multiply(ratio, other)) for own, other in zip(rows[i], rows[k], strict=True)]
+    return [divide(row[-1], row[k]) for k, row in enumerate(rows)]

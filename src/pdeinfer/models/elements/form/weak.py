@@ -1,0 +1,188 @@
+"""From the strong form that the user wrote to a weak one."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from pdeinfer.models.elements.facets import check_coverage
+from pdeinfer.models.elements.form.boundary import conditions_on
+from pdeinfer.models.elements.form.conservation import Balance, balance_of
+from pdeinfer.models.elements.form.initial import Start, rate_of, read_start, with_start
+from pdeinfer.models.elements.form.structure import (
+    JUMPS,
+    Unsupported,
+    fields_in,
+    in_space,
+    is_affine,
+    pair,
+    plain,
+    unknowns_in,
+    varies_along,
+)
+from pdeinfer.problem.statement import Side, Statement
+from pdeinfer.symbolic.algebra import ZERO, negative, subtract
+from pdeinfer.symbolic.calculus import nodes, substitute
+from pdeinfer.symbolic.expression import Call, Expression, Field
+
+_HIGHEST_ORDER = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    """An integral over the interior, over `sides` or at a `point`; if `nodal`, equations at the sides' nodes."""
+
+    integrands: Mapping[Field, Expression]  # a test function, or a derivative of one -> its factor
+    sides: tuple[Side, ...] = ()
+    nodal: bool = False
+    point: tuple[Expression, ...] | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Form:
+    statement: Statement  # with an unknown function for each first state that was left out
+    fields: tuple[str, ...]
+    terms: tuple[Term, ...]
+    start: Start
+
+    @cached_property
+    def integrands(self) -> list[Expression]:
+        return [integrand for term in self.terms for integrand in term.integrands.values()]
+
+    @cached_property
+    def is_linear(self) -> bool:
+        return all(is_affine(each, fields_in(each)) for each in self.integrands)
+
+    @cached_property
+    def shown(self) -> list[Expression]:
+        """What is observed or reported."""
+        tables = self.statement.tables + self.statement.held_out
+        return [*(table.expression for table in tables), *(each.expression for each in self.statement.defined)]
+
+    def require_readable(self, expression: Expression, order: int) -> None:
+        """On elements of this order."""
+        mesh = self.statement.domain.mesh
+        for leaf in fields_in(expression):
+            if len(in_space(leaf)) > 1 and mesh is not None and mesh.cell_type in ("quad", "hexahedron"):
+                raise Unsupported(f"second derivatives of {leaf.name} can be read only on triangles and tetrahedra")
+            if len(in_space(leaf)) > order or leaf.axes.count("t") > 3:
+                raise Unsupported(
+                    f"elements of order {order} lack the derivative of {leaf.name} along {', '.join(leaf.axes)}"
+                )
+
+    def readable(self, expression: Expression, side: Side | None) -> Expression:
+        """An expression of the user's, in the symbols of the solution."""
+        states = self.start.on(side) if side else self.start.anywhere(self.statement)
+        return with_start(_lowered(plain(expression, self.statement), self.fields), states, self.statement, 0)
+
+
+def weak_form(statement: Statement) -> Form:
+    """Raises `Unsupported` unless the equations and conditions determine the fields and can be discretised."""
+    balances = _paired_balances(statement)
+    terms = [_interior(balances), *_point_sources(balances), *_boundary(balances, statement)]
+    symbols = fields_in(*(each for term in terms for each in term.integrands.values()))
+    waves = [name for name in balances if any(leaf.name == name and leaf.axes.count("t") == 2 for leaf in symbols)]
+    fields = (*balances, *map(rate_of, waves))
+    for name in balances:
+        if all(in_space(leaf) for leaf in symbols if leaf.name == name):
+            raise Unsupported(f"the equations and conditions fix {name} only up to a constant")
+    rates = {Field(rate_of(name)): subtract(Field(name, ("t",)), Field(rate_of(name))) for name in waves}
+    terms[0] = Term({**terms[0].integrands, **rates})
+    evolving = [name for name in balances if any(leaf.name == name and "t" in leaf.axes for leaf in symbols)]
+    start, statement = read_start(statement, [*evolving, *map(rate_of, waves)])
+    form = Form(statement, fields, tuple(_finished(terms, fields, start, statement)), start)
+    _refuse_unknown_switches(form)
+    for expression in form.shown:
+        form.require_readable(expression, _HIGHEST_ORDER)
+    return form
+
+
+def _paired_balances(statement: Statement) -> dict[str, Balance]:
+    """The equation that each field's test functions multiply."""
+    names = [field.name for field in statement.fields]
+    equations = [each for each in statement.equations if each.side is None and not each.initial]
+    if not equations:
+        raise Unsupported("no equation is stated")
+    if len(equations) != len(names):
+        raise Unsupported(f"there are {len(equations)} equations for {len(names)} fields ({', '.join(names)})")
+    balances = [balance_of(equation, statement) for equation in equations]
+    space = [axis for axis in statement.domain.names if axis != "t"]
+
+    def score(balance: Balance, name: str) -> float:
+        symbols = [leaf.axes for leaf in fields_in(balance.source) if leaf.name == name]
+        diffusing = sum(balance.order_in(name, axis) == 2 for axis in space)
+        return 1e4 * diffusing + 100 * any("t" in axes for axes in symbols) + (() in symbols)
+
+    rows = pair([[score(balance, name) for balance in balances] for name in names])
+    if rows is None:
+        raise Unsupported("an equation is of first order in space alone, as incompressibility or steady transport is")
+    paired = {name: balances[row] for name, row in zip(names, rows, strict=True)}
+    for axis in space:
+        still = [name for name in names if paired[name].order_in(name, axis) < 2]
+        for name in still:
+            if transported := [other for other in still if paired[name].order_in(other, axis)]:
+                raise Unsupported(f"{paired[name].place} is of first order along {axis} in {transported[0]}")
+    return paired
+
+
+def _interior(balances: Mapping[str, Balance]) -> Term:
+    integrands: dict[Field, Expression] = {}
+    for name, balance in balances.items():
+        integrands[Field(name)] = balance.source
+        integrands |= {Field(name, (axis,)): negative(flux) for axis, flux in balance.flux.items()}
+    return Term(integrands)
+
+
+def _point_sources(balances: Mapping[str, Balance]) -> list[Term]:
+    return [
+        Term({Field(name): strength}, point=position)
+        for name, balance in balances.items()
+        for position, strength in balance.points.items()
+    ]
+
+
+def _boundary(balances: Mapping[str, Balance], statement: Statement) -> list[Term]:
+    stated = {side: found for side in statement.domain.sides if (found := conditions_on(side, balances, statement))}
+    if statement.domain.mesh is not None and any(balance.flux for balance in balances.values()):
+        with_flux = [side.name for side, found in stated.items() if found.outflow]
+        check_coverage(statement.domain, [side.name for side in stated], with_flux)
+    terms = [
+        Term({Field(name): flux for name, flux in found.outflow.items()}, (side,)) for side, found in stated.items()
+    ]
+    for side, found in stated.items():
+        terms += [Term({Field(name): residual}, (side,), nodal=True) for name, residual in found.fixed.items()]
+    return terms
+
+
+def _finished(terms: list[Term], fields: tuple[str, ...], start: Start, statement: Statement) -> list[Term]:
+    """With the first state put in and zeros left out, and with one term for the sides that share a condition."""
+    merged: dict[tuple, tuple[Side, ...]] = defaultdict(tuple)
+    for term in terms:
+        states = start.on(term.sides[0] if term.sides else None)
+        integrands = tuple(
+            (test, with_start(_lowered(integrand, fields), states, statement, 1))
+            for test, integrand in term.integrands.items()
+            if integrand != ZERO
+        )
+        if integrands:
+            merged[integrands, term.nodal, term.point, bool(term.sides)] += term.sides
+    return [Term(dict(integrands), sides, nodal, point) for (integrands, nodal, point, _), sides in merged.items()]
+
+
+def _lowered(expression: Expression, fields: tuple[str, ...]) -> Expression:
+    replacements = {}
+    for leaf in fields_in(expression):
+        if leaf.axes.count("t") > 1 and rate_of(leaf.name) in fields:
+            once = leaf.axes.index("t")
+            replacements[leaf] = Field(rate_of(leaf.name), leaf.axes[:once] + leaf.axes[once + 1 :])
+    return substitute(expression, replacements)
+
+
+def _refuse_unknown_switches(form: Form) -> None:
+    """No mesh follows a jump at an unknown place, and the gradient would not see it move."""
+    statement = form.statement
+    stated = [subtract(each.left, each.right) for each in statement.equations]
+    for node in nodes(*stated):
+        switch = isinstance(node, Call) and node.name in JUMPS and not fields_in(node)
+        if switch and varies_along(node, statement) and (moving := unknowns_in(node, statement)):
+            raise Unsupported(f"a term switches where the unknown {moving[0]} says; a steep tanh can stand for it")

@@ -1,0 +1,1 @@
+"""Forward, tangent and adjoint solves of the discrete equations."""

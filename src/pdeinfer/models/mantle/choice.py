@@ -1,0 +1,38 @@
+"""Building and restoring the mantle model."""
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from pdeinfer.problem.settings import ModelSettings
+from pdeinfer.problem.statement import Statement
+from pdeinfer.progress import Progress
+
+if TYPE_CHECKING:
+    from pdeinfer.posterior.likelihood.noise import Noise
+    from pdeinfer.posterior.model import Model
+
+
+def obstacle(statement: Statement) -> str | None:
+    return "the problem has no [mantle] section" if statement.earth is None else None
+
+
+def build(
+    statement: Statement,
+    settings: ModelSettings,
+    noise: "Noise",
+    seed: int,
+    progress: Progress,
+    stop: Callable[[], bool] = lambda: False,
+) -> "Model":
+    from pdeinfer.models.mantle.model import MantleModel
+
+    return MantleModel(statement)
+
+
+def restore(statement: Statement, settings: ModelSettings, state: Mapping[str, np.ndarray]) -> "Model":
+    from pdeinfer.models.mantle.emulator import Emulator
+    from pdeinfer.models.mantle.model import MantleModel
+
+    return Emulator.restored(MantleModel(statement), state)

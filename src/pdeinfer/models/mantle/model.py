@@ -1,0 +1,179 @@
+"""The mantle as a model: every prediction is a nonlinear Stokes solve, so none is made twice."""
+
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from pdeinfer.errors import InferenceError
+from pdeinfer.models.mantle.emulator import Emulator, Lesson
+from pdeinfer.models.mantle.layout import Layout
+from pdeinfer.models.mantle.readout import Constants, Readout, Symbols, fitted_rows
+from pdeinfer.posterior.journal import Journal
+from pdeinfer.posterior.model import Linearization, Product, Request
+from pdeinfer.problem.statement import Statement
+
+if TYPE_CHECKING:
+    from pdeinfer.models.mantle.flow import MantleFlow, Solved
+
+MODE_TOLERANCE = {2: 0.01, 3: 0.05}  # above the misfit's kinks where rock begins to yield, and the solver's error
+WIDEST_START = {2: 8.0, 3: 450.0}  # km: on coarser cells than these, plates no longer move as they should
+
+
+class MantleModel:
+    """`refine` and `tolerance` are those of `MantleFlow`. Under MPI every call is collective."""
+
+    kind, near_fit_only = "mantle", True
+
+    def __init__(
+        self, statement: Statement, refine: int = 0, tolerance: float | None = None, constants: Constants = None
+    ) -> None:
+        self.statement, self.refine, self.tolerance = statement, refine, tolerance
+        self.symbols = Symbols(statement, constants)
+        self.earth, self.size = self.symbols.earth, self.symbols.unknowns.size
+        self.mode_tolerance = MODE_TOLERANCE[self.earth.geometry.dim]
+        self.layout = Layout(self.earth)
+        self.fitted = fitted_rows(self.symbols, self.layout)
+        self.journal, self.lessons = Journal(), list[Lesson]()
+        self.neighbour: MantleModel | None = None  # on another mesh, whose flow starts the first solve
+        self.start: np.ndarray | None = None
+        self._last: tuple[np.ndarray, Solved] | None = None
+        self._portrait: dict[str, np.ndarray] = {}
+        self._facts: dict[str, Any] = {}
+
+    @cached_property
+    def flow(self) -> "MantleFlow":
+        from pdeinfer.models.mantle.flow import MantleFlow
+
+        return MantleFlow(self.layout, self.refine, self.tolerance)
+
+    def solved(self, latent: np.ndarray) -> "Solved":
+        """With the Stokes solution itself."""
+        if self._last is None or not np.array_equal(self._last[0], latent):
+            values = dict(zip(self.earth.parameters, self.symbols.parameters(latent[None])[0], strict=True))
+            lent = self.neighbour and self.neighbour._last
+            guess = lent[1].solution.last_iterate if lent else None
+            self._last = self.neighbour = None  # their factors make room first
+            del lent
+            self._last = latent.copy(), self.flow.solve(values, guess)
+        return self._last[1]
+
+    def _recorded(
+        self, what: str, size: Any, compute: Callable[["Solved"], np.ndarray], *key: np.ndarray
+    ) -> np.ndarray:
+        """NaN if a solve fails. The key begins with the latent vector."""
+
+        def attempt() -> np.ndarray:
+            from pdeinfer.stokes import SolveError
+
+            try:
+                possible = (self.symbols.parameters(key[0][None]) > 0).all()
+                return compute(self.solved(key[0])) if possible else np.full(size, np.nan)
+            except SolveError:
+                return np.full(size, np.nan)
+
+        return self.journal.once(attempt, f"{what} {self.refine}", *key)
+
+    def readings(self, latents: np.ndarray) -> np.ndarray:
+        each = [self._recorded("readings", self.layout.size, lambda at: at.readings, z) for z in latents.astype(float)]
+        return np.reshape(each, (len(latents), self.layout.size))
+
+    def _tangents(self, latent: np.ndarray) -> np.ndarray:
+        def compute(solved: "Solved") -> np.ndarray:
+            return solved.tangents(self.symbols.log_slopes(latent)).astype(np.float32)
+
+        return self._recorded("tangents", (self.size, self.layout.size), compute, latent)
+
+    def predict(self, latents: np.ndarray) -> np.ndarray:
+        return self.fitted.rows(latents, self.readings(latents) @ self.fitted.picking)
+
+    def evaluate(
+        self, latents: np.ndarray, requests: Sequence[Request], constants: Constants = None
+    ) -> list[np.ndarray]:
+        readout = Readout(Symbols(self.statement, constants), self.layout, requests)
+        return readout.values(latents, self.under(constants).readings(latents) @ readout.picking)
+
+    def under(self, constants: Constants) -> "MantleModel":
+        """Itself, unless these constants change the flow."""
+        probe = np.ones((1, self.size))
+        if np.array_equal(Symbols(self.statement, constants).parameters(probe), self.symbols.parameters(probe)):
+            return self
+        changed = MantleModel(self.statement, self.refine, self.tolerance, constants)
+        changed.flow = self.flow
+        return changed
+
+    def linearize(self, latent: np.ndarray) -> Linearization:
+        """The Jacobian takes one linear solve for each unknown, and a gradient one adjoint solve."""
+        latent, picking = np.asarray(latent, float), self.fitted.picking
+        picked = self.readings(latent[None]) @ picking
+        by_latent, by_picks = self.fitted.slopes(latent, picked[0])
+
+        @cache
+        def jacobian() -> np.ndarray:
+            return (by_latent + self._tangents(latent) @ picking @ by_picks).T
+
+        def adjoint(weights: np.ndarray) -> np.ndarray:
+            size, pulled = len(self.earth.parameters), picking @ (by_picks @ weights)
+            gradient = self._recorded("gradient", size, lambda at: at.gradient(pulled), latent, weights)
+            return by_latent @ weights + self.symbols.log_slopes(latent) @ gradient
+
+        value = self.fitted.rows(latent[None], picked)[0]
+        return Linearization(value, lambda v: v @ jacobian().T, lambda w: np.array([*map(adjoint, w)]), jacobian)
+
+    def starts(self) -> np.ndarray:
+        return np.empty((0, self.size)) if self.start is None else self.start[None]
+
+    def coarser(self) -> "MantleModel | None":
+        from pdeinfer.models.mantle.meshing import require_memory
+
+        require_memory(self.earth, 2.0**-self.refine)  # before time is spent on coarser meshes
+        stated, finest = self.earth.keys.mesh.continuation, self.earth.sizes.finest
+        usual = np.log2(WIDEST_START[self.earth.geometry.dim] / finest)
+        if self.refine - 1 < -(usual if stated is None else stated):
+            return None
+        self.neighbour = self._on(self.refine - 1)
+        return self.neighbour
+
+    def finer(self) -> "MantleModel | None":
+        if not self.earth.keys.mesh.check:
+            return None
+        finer = self._on(self.refine + 1)
+        finer.neighbour = self
+        return finer
+
+    def precise(self, tolerance: float) -> "MantleModel":
+        return MantleModel(self.statement, self.refine, tolerance)
+
+    def _on(self, refine: int) -> "MantleModel":
+        other = MantleModel(self.statement, refine, self.tolerance)
+        other.journal = self.journal
+        return other
+
+    def learn(self, latent: np.ndarray) -> None:
+        readings = self.readings(latent[None])[0]
+        known = any(np.array_equal(lesson.latent, latent) for lesson in self.lessons)
+        if not known and np.isfinite(readings).all() and np.isfinite(tangents := self._tangents(latent)).all():
+            self.lessons.append(Lesson(latent, readings, tangents))
+
+    def emulator(self, whiten: Product) -> Emulator:
+        if not self.lessons:
+            raise InferenceError("the mantle's flow could not be differentiated at the mode; try a finer mesh")
+        return Emulator.trained(self, whiten)
+
+    def portray(self, latent: np.ndarray) -> None:
+        from pdeinfer.models.mantle import snapshot
+
+        solved = self.solved(latent)
+        self._portrait, self._facts = snapshot.arrays(solved), snapshot.facts(solved)
+
+    def describe(self) -> dict[str, Any]:
+        sizes = self.earth.sizes
+        return {
+            "geometry": "section" if self.earth.geometry.dim == 2 else "globe",
+            "weak_zones": f"{sizes.width:g} km wide, with a core of {sizes.core:g} km",
+            **self._facts,
+        }
+
+    def state(self) -> dict[str, np.ndarray]:
+        return self._portrait

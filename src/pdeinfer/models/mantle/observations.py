@@ -1,0 +1,227 @@
+"""How the readings are taken from a flow, with the tangent and the adjoint of that map."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+from scipy.spatial import KDTree
+
+from pdeinfer.models.mantle.layout import Layout
+from pdeinfer.models.mantle.physics import Medium
+from pdeinfer.models.mantle.structure import DENSITY, GRAVITY
+from pdeinfer.problem.earth.sphere import RADIUS, unit
+from pdeinfer.stokes import Flow, Functional, Stokes, Viscosity
+from pdeinfer.stokes.parallel import total
+from pdeinfer.stokes.rheology import AT_REST, second_invariant
+
+MM_PER_YEAR = 1e6 * 365.25 * 86400  # in one km/s
+WATER = 1030.0  # kg/m^3
+BENEATH_PLATES, BAND = 250.0, 50.0  # km: where the stress that holds up the topography is read, and the sd about it
+SKIN = 20.0  # km of depth that make up the surface's strain rate
+
+
+class State(NamedTuple):
+    """At some quadrature points."""
+
+    strain: np.ndarray
+    rate: np.ndarray
+    pressure: np.ndarray
+    viscosity: np.ndarray
+
+
+class Pointwise(NamedTuple):
+    """A quantity, and its partial derivatives."""
+
+    value: np.ndarray
+    by_strain: np.ndarray | None = None
+    by_log_viscosity: np.ndarray | float = 0.0
+    by_pressure: float = 0.0
+
+
+class Gauge(NamedTuple):
+    """Some readings: weighted sums of one quantity over the quadrature points `rows`, or their logarithms."""
+
+    readings: np.ndarray
+    rows: np.ndarray
+    weights: sparse.csr_array
+    quantity: Callable[[State], Pointwise]
+    logarithm: bool = False
+
+
+def _symmetric(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    return first[:, :, None] * second[:, None] + second[:, :, None] * first[:, None]
+
+
+def _compression(normal: np.ndarray, at: State) -> Pointwise:
+    by_strain = -at.viscosity[:, None, None] * _symmetric(normal, normal)
+    viscous = np.einsum("pab,pab->p", by_strain, at.strain)
+    return Pointwise(at.pressure + viscous, by_strain, viscous, 1.0)
+
+
+def _shear(normal: np.ndarray, at: State) -> Pointwise:
+    pull = np.einsum("pab,pb->pa", at.strain, normal)
+    by_strain = at.viscosity[:, None, None] * _symmetric(unit(pull - np.vecdot(pull, normal)[:, None] * normal), normal)
+    value = np.einsum("pab,pab->p", by_strain, at.strain)
+    return Pointwise(value, by_strain, value)
+
+
+def _dissipation(at: State) -> Pointwise:
+    value = 4 * at.viscosity * at.rate**2
+    return Pointwise(value, 4 * at.viscosity[:, None, None] * at.strain, value)
+
+
+def _strain_rate(at: State) -> Pointwise:
+    return Pointwise(at.rate, at.strain / (2 * at.rate)[:, None, None])
+
+
+def _log_viscosity(at: State) -> Pointwise:
+    return Pointwise(np.log(at.viscosity), None, 1.0)
+
+
+class Gauges:
+    def __init__(self, layout: Layout, stokes: Stokes, medium: Medium) -> None:
+        self.layout, self.stokes, self.medium, self.comm = layout, stokes, medium, stokes.mesh.comm
+        geometry, points = layout.earth.geometry, layout.velocities.points
+        self.probe = stokes.probe(RADIUS * geometry.places(points) @ geometry.basis.T)
+        self.directions = MM_PER_YEAR * geometry.directions(points) @ geometry.basis.T
+        self.velocities = slice(0, geometry.directions(points)[..., 0].size)
+        self._places = medium.up.reshape(-1, geometry.dim) @ geometry.basis
+        self.all = [*self._surface(), *self._zones(), self._regions()]
+        self.offsets, self.levels = self._references()
+
+    def _averaging(self, weights: sparse.csr_array, rows: np.ndarray) -> sparse.csr_array:
+        weights = weights * self.stokes.weights.ravel()[rows]
+        sums = total(self.comm, weights.sum(axis=1))
+        return sparse.csr_array(weights / np.where(sums > 0, sums, np.inf)[:, None])
+
+    def _index(self, *names: str) -> np.ndarray:
+        return np.r_[tuple(self.layout.slices[name] for name in names)]
+
+    def _surface(self) -> Iterator[Gauge]:
+        earth, depth = self.layout.earth, self.medium.depth.ravel()
+        nodes = KDTree(RADIUS * earth.geometry.places(self.layout.smooth.points))
+
+        def smoothing(rows: np.ndarray, by_depth: np.ndarray, radius: float) -> sparse.csr_array:
+            pairs = nodes.sparse_distance_matrix(KDTree(RADIUS * self._places[rows]), radius, output_type="ndarray")
+            weights = (1 - (pairs["v"] / radius) ** 2) ** 2 * by_depth[pairs["j"]]
+            return self._averaging(sparse.csr_array((weights, (pairs["i"], pairs["j"])), (nodes.n, len(rows))), rows)
+
+        rows = np.flatnonzero(np.abs(depth - BENEATH_PLATES) < 3 * BAND)
+        band = np.exp(-(((depth[rows] - BENEATH_PLATES) / BAND) ** 2) / 2)
+        weights = smoothing(rows, band, max(200.0, 0.8 * earth.sizes.coarsest)) / (1e3 * (DENSITY - WATER) * GRAVITY)
+        up = self.medium.up.reshape(len(depth), -1)[rows]
+        yield Gauge(self._index("topography"), rows, weights, partial(_compression, up))
+        rows = np.flatnonzero(depth < 5 * SKIN)
+        weights = smoothing(rows, np.exp(-depth[rows] / SKIN), max(50.0, 1.5 * earth.sizes.plates))
+        yield Gauge(self._index("strain_rate"), rows, weights, _strain_rate, True)
+
+    def _zones(self) -> Iterator[Gauge]:
+        """Stresses are averaged over a zone's core, and dissipation is summed over its flanks too."""
+        medium, earth = self.medium, self.layout.earth
+
+        def members(weights: np.ndarray) -> tuple[np.ndarray, sparse.csr_array]:
+            rows = np.flatnonzero(weights > 1e-3)
+            entries = weights.ravel()[rows], (medium.zone.ravel()[rows], np.arange(len(rows)))
+            return rows, sparse.csr_array(entries, (len(earth.zones), len(rows)))
+
+        def index(quantity: str) -> np.ndarray:
+            return self._index(*(f"{quantity}_{zone}" for zone in earth.zones))
+
+        rows, weights = members(np.exp(-((4 * medium.gap / medium.structure.core) ** 2)))
+        normal, in_mpa = medium.normal.reshape(medium.gap.size, -1)[rows], self._averaging(weights, rows) / 1e6
+        yield Gauge(index("shear"), rows, in_mpa, partial(_shear, normal), True)
+        yield Gauge(index("normal"), rows, in_mpa, partial(_compression, normal))
+        rows, weights = members(medium.weakness)
+        volumes = 1e3**earth.geometry.dim * self.stokes.weights.ravel()[rows]
+        yield Gauge(index("dissipation"), rows, sparse.csr_array(weights * volumes), _dissipation, True)
+
+    def _regions(self) -> Gauge:
+        earth, depth = self.layout.earth, self.medium.depth.ravel()
+        inside = [
+            earth.geometry.within(keys, self._places) & (depth >= min(keys.depth)) & (depth <= max(keys.depth))
+            for keys in earth.regions.values()
+        ]
+        rows, index = np.arange(len(depth)), self._index(*(f"viscosity_{name}" for name in earth.regions))
+        return Gauge(index, rows, self._averaging(sparse.csr_array(np.array(inside, float)), rows), _log_viscosity)
+
+    def empty(self) -> list[str]:
+        """The integrals that no quadrature point falls in."""
+        bare = np.concatenate([each.readings[total(self.comm, each.weights.sum(axis=1)) == 0] for each in self.all])
+        return [name for name, part in self.layout.slices.items() if ((bare >= part.start) & (bare < part.stop)).any()]
+
+    def _references(self) -> tuple[np.ndarray, np.ndarray]:
+        """Patterns that are taken out of the readings, and the rows that give how much of each: the mean topography,
+        and the rotation of the frame."""
+        layout, geometry, plates = self.layout, self.layout.earth.geometry, self.layout.earth.plates
+        weights, axes = plates.frame if plates else ((), ())
+        offsets, levels = np.zeros((2, 1 + len(axes), layout.size))
+        offsets[0, layout.slices["topography"]], levels[0, layout.slices["topography"]] = 1, layout.smooth.areas
+        points = layout.velocities.points
+        for row, (axis, own) in enumerate(zip(axes, weights, strict=True), 1):
+            turning = np.vecdot(np.cross(axis, geometry.places(points)), geometry.directions(points))
+            offsets[row, self.velocities], levels[row] = turning.ravel(), layout.summing(plates.places, own)  # type: ignore[union-attr]
+        return offsets, levels
+
+
+class Reading:
+    """The readings of one flow. A change of log viscosity is the direct one, at a fixed strain rate."""
+
+    def __init__(self, gauges: Gauges, flow: Flow, viscosity: Callable[[np.ndarray], Viscosity]) -> None:
+        self.gauges, dim = gauges, flow.mesh.dim
+        strain = flow.strain_rate
+        self.rate = np.maximum(second_invariant(strain), AT_REST)
+        law = viscosity(self.rate)
+        whole = State(strain.reshape(-1, dim, dim), self.rate.ravel(), flow.pressure.ravel(), np.ravel(law.value))
+        self._softening = (np.ravel(law.slope) / (2 * whole.rate**2))[:, None, None] * whole.strain
+        self._local = [gauge.quantity(State(*(each[gauge.rows] for each in whole))) for gauge in gauges.all]
+        sums = self._sums(flow, [each.value for each in self._local])
+        logged = np.concatenate([gauge.readings for gauge in gauges.all if gauge.logarithm])
+        self._chain = np.ones(len(sums))
+        self._chain[logged] = 1 / np.maximum(sums[logged], 1e-300)
+        sums[logged] = -np.log(self._chain[logged])
+        self.values = self._referred(sums)
+
+    def tangent(self, change: Flow, log_viscosity: np.ndarray) -> np.ndarray:
+        strain, pressure = change.strain_rate.reshape(self._softening.shape), change.pressure.ravel()
+        whole = log_viscosity.ravel() + np.einsum("pab,pab->p", self._softening, strain)
+        changes = [
+            local.by_log_viscosity * whole[gauge.rows]
+            + local.by_pressure * pressure[gauge.rows]
+            + (0 if local.by_strain is None else np.einsum("pab,pab->p", local.by_strain, strain[gauge.rows]))
+            for gauge, local in zip(self.gauges.all, self._local, strict=True)
+        ]
+        return self._referred(self._chain * self._sums(change, changes))
+
+    def adjoint(self, weights: np.ndarray) -> tuple[Functional, np.ndarray]:
+        """The transpose of `tangent`."""
+        gauges, volumes = self.gauges, self.gauges.stokes.weights
+        weights = self._chain * (weights - gauges.offsets @ weights @ gauges.levels)
+        strain, (pressure, log_viscosity) = np.zeros_like(self._softening), np.zeros((2, volumes.size))
+        for gauge, local in zip(gauges.all, self._local, strict=True):
+            own = weights[gauge.readings] @ gauge.weights
+            log_viscosity[gauge.rows] += own * local.by_log_viscosity
+            pressure[gauge.rows] += own * local.by_pressure
+            if local.by_strain is not None:
+                strain[gauge.rows] += own[:, None, None] * local.by_strain
+        strain = (strain + log_viscosity[:, None, None] * self._softening) / volumes.reshape(-1, 1, 1)
+        inside = gauges.stokes.functional(
+            strain_rate=strain.reshape(volumes.shape + strain.shape[1:]),
+            pressure=pressure.reshape(volumes.shape) / volumes,
+        )
+        along = weights[gauges.velocities].reshape(gauges.directions.shape[:2])
+        surface = gauges.probe.functional(velocity=np.einsum("cp,cpi->pi", along, gauges.directions))
+        return inside + surface, log_viscosity.reshape(volumes.shape)
+
+    def _sums(self, flow: Flow, quantities: list[np.ndarray]) -> np.ndarray:
+        gauges = self.gauges
+        sums = np.zeros(gauges.layout.size)
+        for gauge, values in zip(gauges.all, quantities, strict=True):
+            sums[gauge.readings] = gauge.weights @ values
+        sums = total(gauges.comm, sums)
+        sums[gauges.velocities] = np.vecdot(gauges.directions, gauges.probe.velocity(flow)).ravel()
+        return sums
+
+    def _referred(self, readings: np.ndarray) -> np.ndarray:
+        return readings - self.gauges.levels @ readings @ self.gauges.offsets

@@ -1,0 +1,138 @@
+"""The flow law and the buoyancy at a mesh's quadrature points, and their derivatives in the log of each parameter.
+
+Lengths are in km, so a velocity is in km/s and a force in Pa/km. All else is SI.
+"""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pdeinfer.models.mantle import structure as thermal
+from pdeinfer.models.mantle.structure import Structure
+from pdeinfer.problem.earth.names import WEAKEST
+from pdeinfer.problem.earth.sphere import RADIUS, UPPER_MANTLE, unit
+from pdeinfer.stokes import Law, Stokes, Viscosity
+
+LEAST_VISCOSITY, GREATEST_VISCOSITY = 1e18, 1e24
+REFERENCE_RATE = 1e-15
+REFERENCE_TEMPERATURE = thermal.SURFACE_TEMPERATURE + thermal.TEMPERATURE_DROP
+GAS_CONSTANT = 8.314462618e-3  # kJ/(mol K)
+WEIGHT = 1e3 * thermal.DENSITY * thermal.EXPANSIVITY * thermal.TEMPERATURE_DROP * thermal.GRAVITY
+
+
+def _coldness(temperature: Any) -> Any:
+    return (1 / temperature - 1 / REFERENCE_TEMPERATURE) / GAS_CONSTANT
+
+
+class Medium:
+    """All that no parameter changes. Arrays are (cells, points, ...)."""
+
+    def __init__(self, structure: Structure, stokes: Stokes) -> None:
+        points = stokes.points
+        shape, flat = points.shape[:-1], points.reshape(-1, points.shape[-1])
+        self.structure, self.up, self.depth = structure, unit(points), RADIUS - np.linalg.norm(points, axis=-1)
+        plates, self.slabs, self.deep = (each.reshape(shape) for each in structure.cold(flat))
+        deficit = np.clip(plates + self.slabs + self.deep, -0.3, 1)
+        self.temperature = REFERENCE_TEMPERATURE - thermal.TEMPERATURE_DROP * deficit
+        self.coldness = _coldness(self.temperature)
+        # A layer's own weight drives nothing, and a mesh would balance it imperfectly.
+        self.plates = plates - thermal.cooled(self.depth, thermal.REFERENCE_AGE)
+        self.upper = self.depth < UPPER_MANTLE
+        self.zone, self.gap, self.normal = (each.reshape(shape + each.shape[1:]) for each in structure.weakness(flat))
+        if stokes.mesh.dim == 3:
+            self._make_cells_uniform(stokes.weights, stokes.mesh.touches("outer"))
+        self.weakness = np.exp(-((self.gap / structure.flank) ** 2) / 2)
+
+    def _make_cells_uniform(self, weights: np.ndarray, at_surface: np.ndarray) -> None:
+        """Multigrid needs tens of times the iterations if stiff and weak rock share a cell.
+
+        A plate is as stiff as its surface and a boundary as weak as its core, however thick the cell. Judged by its
+        quadrature points, a young plate would be soft, and would overturn within its cells.
+        """
+        weakest = self.gap.argmin(axis=1, keepdims=True)
+        for each in (self.coldness, self.plates, self.slabs, self.deep):
+            each[:] = np.average(each, 1, weights, keepdims=True)
+        self.coldness[at_surface] = _coldness(thermal.SURFACE_TEMPERATURE)
+        for each in (self.zone, self.gap):
+            each[:] = np.take_along_axis(each, weakest, axis=1)
+
+
+class Regimes(NamedTuple):
+    """d ln(viscosity) by d ln of the term that sets it; zero where another does."""
+
+    viscosity: np.ndarray
+    yielding: np.ndarray
+    weakened: np.ndarray  # by w
+    creeping: np.ndarray
+
+
+class Physics:
+    """The medium under one value of each parameter, in the units of `names.PARAMETERS`."""
+
+    def __init__(self, medium: Medium, values: Mapping[str, float]) -> None:
+        self.medium, self.values, earth = medium, values, medium.structure.earth
+        stated = np.array([values[f"w_{zone}"] for zone in earth.zones])
+        # A widened zone resists as the stated one does if its factor grows with it.
+        factors = np.clip(np.maximum(stated, WEAKEST) * medium.structure.widening, WEAKEST, 1)
+        factor, self._free = factors[medium.zone], (stated >= WEAKEST) & (factors < 1)
+        if earth.keys.weak.shape == "sharp":
+            self.w = 1 - medium.weakness + factor * medium.weakness
+            self._by_factor = factor * medium.weakness / self.w
+        else:
+            self.w, self._by_factor = factor**medium.weakness, medium.weakness
+        self._activation = medium.coldness * np.where(medium.upper, values["E"] / values["n"], values["E_lower"])
+        self._log_creep = self._activation + np.where(medium.upper, *np.log([values["mu_upper"], values["mu_lower"]]))
+        self._exponent = medium.upper * (1 / values["n"] - 1)
+
+    @property
+    def law(self) -> Law:
+        return Law(lambda x, rate, pressure: self.viscosity(rate), start=REFERENCE_RATE)
+
+    @cached_property
+    def force(self) -> np.ndarray:
+        medium, values = self.medium, self.values
+        return self._weight(
+            medium.plates + values["slab_buoyancy"] * medium.slabs + values["deep_buoyancy"] * medium.deep
+        )
+
+    def viscosity(self, rate: np.ndarray) -> Viscosity:
+        regimes = self.regimes(rate)
+        return Viscosity(regimes.viscosity, self._exponent * regimes.creeping - regimes.yielding)
+
+    def regimes(self, rate: np.ndarray) -> Regimes:
+        log_creep = self._log_creep + self._exponent * np.log(rate / REFERENCE_RATE)
+        ductile = self.w * np.exp(np.minimum(log_creep, np.log(GREATEST_VISCOSITY)))
+        plastic = 1e6 * self.values["tau_yield"] / (2 * rate)
+        least = np.minimum(plastic, ductile)
+        share = least / (LEAST_VISCOSITY + least)
+        weakened = share * (ductile <= plastic)
+        creeping = weakened * (log_creep < np.log(GREATEST_VISCOSITY))
+        return Regimes(LEAST_VISCOSITY + least, share - weakened, weakened, creeping)
+
+    def viscosity_by(self, name: str, rate: np.ndarray, regimes: Regimes) -> np.ndarray | float:
+        """d ln(viscosity) / d ln(parameter), at a fixed strain rate."""
+        medium, zones = self.medium, self.medium.structure.earth.zones
+        upper, lower = regimes.creeping * medium.upper, regimes.creeping * ~medium.upper
+        match name:
+            case "mu_upper" | "mu_lower":
+                return upper if name == "mu_upper" else lower
+            case "E" | "E_lower":
+                return self._activation * (upper if name == "E" else lower)
+            case "n":
+                return -upper * (self._activation + np.log(rate / REFERENCE_RATE) / self.values["n"])
+            case "tau_yield":
+                return regimes.yielding
+            case "slab_buoyancy" | "deep_buoyancy":
+                return 0.0
+        zone = zones.index(name.removeprefix("w_"))
+        return regimes.weakened * self._by_factor * (medium.zone == zone) * self._free[zone]
+
+    def force_by(self, name: str) -> np.ndarray | float:
+        """d force / d ln(parameter)."""
+        parts = {"slab_buoyancy": self.medium.slabs, "deep_buoyancy": self.medium.deep}
+        return self._weight(self.values[name] * parts[name]) if name in parts else 0.0
+
+    def _weight(self, deficit: np.ndarray) -> np.ndarray:
+        return -WEIGHT * deficit[..., None] * self.medium.up

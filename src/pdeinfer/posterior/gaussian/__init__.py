@@ -1,0 +1,1 @@
+"""Gaussian approximations: the MAP point by Gauss-Newton, the Laplace approximation there, and mixtures."""

@@ -1,0 +1,1 @@
+"""The likelihood of the measurements given predictions, with its unknown noise parameters."""

@@ -1,0 +1,245 @@
+"""The likelihood of one table's rows, given the values of its noise parameters."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from pdeinfer.posterior.likelihood.kalman import SeriesFactor
+from pdeinfer.posterior.model import Array
+from pdeinfer.posterior.prior.transforms import special
+from pdeinfer.posterior.pytree import PyTree
+from pdeinfer.problem.series import ordered
+from pdeinfer.problem.statement import Table
+
+type Values = Mapping[str, Array]  # under the names in `Errors`; "sd" may hold one value for each row
+
+HALF_LOG_TAU = math.log(2 * math.pi) / 2
+
+
+def likelihood_of(table: Table) -> "Independent":
+    errors = table.errors
+    if isinstance(table, CompressedTable):
+        return table.likelihood
+    if table.noise == "counts":
+        return Counts()
+    if table.noise == "student":
+        return Student()
+    if errors.covariance is not None:
+        from scipy.linalg import solve_triangular
+
+        root = np.linalg.cholesky(errors.covariance)
+        return Covariance(root, solve_triangular(root, np.eye(len(root)), lower=True))
+    if errors.model_error is None and errors.offset is None:
+        return Independent()
+    order, gaps = ordered(table, errors.along)
+    return BySensor(order, np.argsort(order), gaps, np.cumsum(np.isinf(gaps)) - 1)
+
+
+class Independent(PyTree):
+    """Normal errors, with a part that is in proportion to the prediction if there is a `fraction`."""
+
+    def scale(self, values: Values, predicted: Array, xp: Any) -> Array:
+        sd = values["sd"] + xp.zeros_like(predicted, shape=predicted.shape[-1:])
+        if "excess" in values:
+            sd = xp.sqrt(sd**2 + values["excess"] ** 2)
+        if "fraction" not in values:
+            return sd
+        # A power below one half has no slope at zero, so the square is kept off it.
+        square = (predicted**2 + (1e-6 * sd) ** 2) ** values["power"] if "power" in values else predicted**2
+        return xp.sqrt(sd**2 + values["fraction"] ** 2 * square)
+
+    def sd(self, values: Values, predicted: Array, xp: Any) -> Array:
+        return self.scale(values, predicted, xp)
+
+    def misfit(self, values: Values, predicted: Array, observed: Array, xp: Any) -> Array:
+        sd = self.scale(values, predicted, xp)
+        return xp.sum(((predicted - observed) / sd) ** 2 / 2 + xp.log(sd) + HALF_LOG_TAU)
+
+    def whiten(self, values: Values, predicted: Array, vectors: Array, xp: Any) -> Array:
+        return vectors / self.scale(values, predicted, xp)
+
+    def whiten_transposed(self, values: Values, predicted: Array, vectors: Array, xp: Any) -> Array:
+        return self.whiten(values, predicted, vectors, xp)
+
+    def simulate(self, values: Values, predicted: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        return predicted + self.scale(values, predicted, np) * rng.standard_normal(predicted.shape)
+
+
+class Student(Independent):
+    def sd(self, values: Values, predicted: Array, xp: Any) -> Array:
+        dof = xp.maximum(values["dof"], 3)  # the variance grows without bound towards two
+        return self.scale(values, predicted, xp) * xp.sqrt(dof / (dof - 2))
+
+    def misfit(self, values: Values, predicted: Array, observed: Array, xp: Any) -> Array:
+        dof, scale, gammaln = values["dof"], self.scale(values, predicted, xp), special(xp).gammaln
+        wide = xp.asarray(dof, float)  # the two logarithms nearly cancel
+        constant = (gammaln(wide / 2) - gammaln((wide + 1) / 2) + xp.log(wide * math.pi) / 2).astype(predicted.dtype)
+        return xp.sum((dof + 1) / 2 * xp.log1p(((predicted - observed) / scale) ** 2 / dof) + xp.log(scale) + constant)
+
+    def whiten(self, values: Values, predicted: Array, vectors: Array, xp: Any) -> Array:
+        return vectors * xp.sqrt((values["dof"] + 1) / (values["dof"] + 3)) / self.scale(values, predicted, xp)
+
+    def simulate(self, values: Values, predicted: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        return predicted + self.scale(values, predicted, np) * rng.standard_t(values["dof"], predicted.shape)
+
+
+class Counts(Independent):
+    """Poisson counts, whose mean is the prediction."""
+
+    def mean(self, predicted: Array, xp: Any) -> Array:
+        """Bent within a thousandth of zero, so that a solver's slight undershoot keeps a density and a slope."""
+        larger = (xp.abs(predicted) + xp.sqrt(predicted**2 + 1e-6)) / 2
+        return xp.where(predicted >= 0, larger, 0.25e-6 / larger)
+
+    def scale(self, values: Values, predicted: Array, xp: Any) -> Array:
+        return xp.sqrt(xp.maximum(predicted, 0.1))  # Fisher's metric has no bound towards zero
+
+    def sd(self, values: Values, predicted: Array, xp: Any) -> Array:
+        return xp.sqrt(self.mean(predicted, xp))
+
+    def misfit(self, values: Values, predicted: Array, observed: Array, xp: Any) -> Array:
+        mean, counts = self.mean(xp.asarray(predicted, float), xp), xp.asarray(observed, float)
+        return xp.sum(mean - counts * xp.log(mean) + special(xp).gammaln(counts + 1)).astype(predicted.dtype)
+
+    def simulate(self, values: Values, predicted: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        mean = self.mean(predicted, np)
+        drawn = mean < 1e15  # NumPy's limit; beyond it the noise is lost in rounding
+        return np.where(drawn, rng.poisson(np.where(drawn, mean, 0)), np.round(mean))
+
+
+class Covariance(Independent):
+    root: Array
+    inverse: Array
+
+    def scale(self, values: Values, predicted: Array, xp: Any) -> Array:
+        return xp.linalg.norm(self.root, axis=1).astype(predicted.dtype)
+
+    def misfit(self, values: Values, predicted: Array, observed: Array, xp: Any) -> Array:
+        white = self.inverse @ (predicted - observed)
+        return xp.sum(white**2 / 2 + xp.log(xp.diagonal(self.root)) + HALF_LOG_TAU).astype(predicted.dtype)
+
+    def whiten(self, values: Values, predicted: Array, vectors: Array, xp: Any) -> Array:
+        return vectors @ self.inverse.T
+
+    def whiten_transposed(self, values: Values, predicted: Array, vectors: Array, xp: Any) -> Array:
+        return vectors @ self.inverse
+
+    def simulate(self, values: Values, predicted: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        return predicted + rng.standard_normal(predicted.shape) @ self.root.T
+
+
+class Compressed(Independent):
+    """The sufficient statistics of a long table (see `compression`). "sd" is its unknown level, or else 1."""
+
+    roots: Array  # (boxes, rows, rows): of each box's precision at level 1
+    errors: Array  # each kept row's sd at level 1
+    rest: Array  # the whole table's number of rows, its squares beyond the polynomials, and the level they suggest
+
+    def scale(self, values: Values, predicted: Array, xp: Any) -> Array:
+        return values["sd"] * self.errors
+
+    def misfit(self, values: Values, predicted: Array, observed: Array, xp: Any) -> Array:
+        """Less a constant in proportion to the rows, beside which single precision would see nothing else."""
+        white = self.whiten(values, predicted, predicted - observed, xp)
+        (rows, squares, suggested), level = xp.asarray(self.rest, float), xp.asarray(values["sd"], float).max()
+        change = squares * (level**-2 - suggested**-2) / 2 + rows * xp.log(level / suggested)
+        return (white @ white / 2 + change).astype(predicted.dtype)
+
+    def whiten(self, values: Values, predicted: Array, vectors: Array, xp: Any) -> Array:
+        return _by_boxes(xp.swapaxes(self.roots, 1, 2), vectors, xp) / values["sd"]
+
+    def whiten_transposed(self, values: Values, predicted: Array, vectors: Array, xp: Any) -> Array:
+        return _by_boxes(self.roots, vectors, xp) / values["sd"]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class CompressedTable(Table):
+    likelihood: Compressed
+    left_out_misfit: float
+
+
+def _by_boxes(matrices: Array, vectors: Array, xp: Any) -> Array:
+    boxed = xp.swapaxes(vectors.reshape(-1, *matrices.shape[:2]), 0, 1)
+    return xp.swapaxes(boxed @ matrices, 0, 1).reshape(vectors.shape)
+
+
+class BySensor(Independent):
+    """Errors that a sensor's rows share: a model error along its series, an offset, or both.
+
+    Offsets are integrated out. With W whitening the rest and u = offset W 1, each sensor's whitened covariance is
+    I + u u', whose inverse root is I - u u' / (s (1 + s)) with s^2 = 1 + u'u. All this is done in double precision.
+    """
+
+    order: Array
+    rank: Array  # undoes `order`
+    gaps: Array
+    sensor: Array  # of each ordered row
+
+    def sd(self, values: Values, predicted: Array, xp: Any) -> Array:
+        shared = (values.get("model_error", 0) * values.get("stretch", 1)) ** 2 + values.get("offset", 0) ** 2
+        return xp.sqrt(self.scale(values, predicted, xp) ** 2 + shared)
+
+    def _factor(self, values: Values, predicted: Array, xp: Any) -> "SeriesFactor | _Diagonal":
+        white = xp.asarray(self.scale(values, predicted, xp), float)[self.order]
+        if "model_error" not in values:
+            return _Diagonal(white**2)
+        model_error, length = xp.asarray(values["model_error"], float), xp.asarray(values["length"], float)
+        if "stretch" in values:
+            model_error = model_error * values["stretch"][self.order]
+        return SeriesFactor.of(self.gaps, white, model_error, length, xp)
+
+    def _per_sensor(self, vectors: Array, xp: Any) -> Array:
+        """Each row gets its sensor's sum."""
+        if xp is np:
+            return np.add.reduceat(vectors, np.flatnonzero(np.isinf(self.gaps)), axis=-1)[..., self.sensor]
+        sums = jax.ops.segment_sum(xp.moveaxis(vectors, -1, 0), self.sensor, len(self.gaps), indices_are_sorted=True)
+        return xp.moveaxis(sums[self.sensor], 0, -1)
+
+    def _without_offsets(self, values: Values, factor: Any, white: Array, xp: Any) -> tuple[Array, Array]:
+        """Also half the logarithm of the determinant that the offsets add."""
+        if "offset" not in values:
+            return white, 0.0
+        direction = values["offset"] * factor.whiten(xp.ones(len(self.gaps)), xp)
+        stretch = xp.sqrt(1 + self._per_sensor(direction**2, xp))
+        white = white - direction * self._per_sensor(direction * white, xp) / (stretch * (1 + stretch))
+        return white, xp.sum(xp.where(xp.isinf(self.gaps), xp.log(stretch), 0))
+
+    def misfit(self, values: Values, predicted: Array, observed: Array, xp: Any) -> Array:
+        factor = self._factor(values, predicted, xp)
+        white = factor.whiten(xp.asarray(predicted - observed, float)[self.order], xp)
+        white, added = self._without_offsets(values, factor, white, xp)
+        return (xp.sum((white**2 + xp.log(factor.pivots)) / 2 + HALF_LOG_TAU) + added).astype(predicted.dtype)
+
+    def whiten(self, values: Values, predicted: Array, vectors: Array, xp: Any) -> Array:
+        factor = self._factor(values, predicted, xp)
+        white = factor.whiten(xp.asarray(vectors, float)[..., self.order], xp)
+        return self._without_offsets(values, factor, white, xp)[0][..., self.rank]
+
+    def whiten_transposed(self, values: Values, predicted: Array, vectors: Array, xp: Any) -> Array:
+        factor = self._factor(values, predicted, xp)
+        white = self._without_offsets(values, factor, xp.asarray(vectors, float)[..., self.order], xp)[0]
+        return factor.whiten_transposed(white, xp)[..., self.rank]
+
+    def simulate(self, values: Values, predicted: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        if predicted.ndim > 1:
+            return np.array([self.simulate(values, each, rng) for each in predicted]).reshape(predicted.shape)
+        errors = self._factor(values, predicted, np).colour(rng.standard_normal(len(predicted)))
+        if "offset" in values:
+            errors += values["offset"] * rng.standard_normal(self.sensor[-1] + 1)[self.sensor]
+        return predicted + errors[self.rank]
+
+
+class _Diagonal(PyTree):
+    pivots: Array
+
+    def whiten(self, vectors: Array, xp: Any) -> Array:
+        return vectors / xp.sqrt(self.pivots)
+
+    whiten_transposed = whiten
+
+    def colour(self, white: np.ndarray) -> np.ndarray:
+        return white * np.sqrt(self.pivots)

@@ -1,0 +1,104 @@
+"""A posterior whose long tables are met one batch of rows at a time."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+
+from pdeinfer.posterior.checks import Check
+from pdeinfer.posterior.likelihood.compression import is_long, is_separable
+from pdeinfer.posterior.linearised import Wrapper
+from pdeinfer.posterior.model import Divisible, Model, Request, SelfChecking, serves_near_fit_only
+from pdeinfer.posterior.posterior import Posterior
+from pdeinfer.problem.measurements import subset
+from pdeinfer.problem.statement import Statement, Table
+
+_KEPT_NUMBERS = 6e7  # rows * latents of the batches that are kept ready
+
+
+@dataclass(frozen=True, eq=False)
+class Streamed(Wrapper):
+    """A model that was built on other rows, and holds nothing for those of `tables`."""
+
+    tables: Sequence[Table]
+
+    @property
+    def near_fit_only(self) -> bool:
+        return serves_near_fit_only(self.model)
+
+    def checks(self, latents: np.ndarray) -> list[Check]:
+        return self.model.checks(latents) if isinstance(self.model, SelfChecking) else []
+
+    def predict(self, latents: np.ndarray) -> np.ndarray:
+        return np.hstack(self.evaluate(latents, [Request(t.expression, t.points, t.side) for t in self.tables]))
+
+
+def streamed_if_long(statement: Statement, make: Callable[[Statement], Model]) -> Model:
+    """For a `make` whose map from latents to fields does not depend on the rows."""
+    if not any(map(is_long, statement.tables)):
+        return make(statement)
+    few = tuple(
+        subset(table, np.arange(0, len(table.value), 1 + len(table.value) // 1000)) for table in statement.tables
+    )
+    return Streamed(make(replace(statement, tables=few)), statement.tables)
+
+
+@dataclass(frozen=True, eq=False)
+class Batched(Posterior):
+    """Each batch is a random share of every long table. All other rows make one part, which every step sees."""
+
+    batch_rows: int
+    seed: int
+    _kept: dict[int, Posterior] = field(default_factory=dict)
+
+    @cached_property
+    def _inner(self) -> Model:
+        return self.model.model if isinstance(self.model, Streamed) else self.model
+
+    @cached_property
+    def _long(self) -> list[Table]:
+        tables = self.statement.tables if isinstance(self._inner, Divisible) else ()
+        return [table for table in tables if is_separable(table) and len(table.value) > self.batch_rows]
+
+    @cached_property
+    def count(self) -> int:
+        """Of batches. There are none if the model cannot be divided or no table is long."""
+        lengths = [len(table.value) for table in self._long]
+        return min(-(-sum(lengths) // self.batch_rows), min(lengths, default=0))
+
+    @cached_property
+    def rest(self) -> Posterior:
+        if not self.count and self._inner is self.model:
+            return Posterior(self.statement, self.model, self.noise)
+        return self._on([table for table in self.statement.tables if table not in self._long])
+
+    def batch(self, index: int) -> Posterior:
+        batch = self._kept.get(index) or self._batch(index)
+        if index * self.batch_rows * self.size < _KEPT_NUMBERS:
+            self._kept[index] = batch
+        return batch
+
+    def parts(self) -> Iterator[Posterior]:
+        yield self.rest
+        yield from map(self.batch, range(self.count))
+
+    def misfit(self, latents: np.ndarray) -> np.ndarray:
+        return np.sum([part.misfit(latents) for part in self.parts()], axis=0)
+
+    def potential_and_gradient(self, latent: np.ndarray) -> tuple[float, np.ndarray]:
+        potentials, gradients = zip(*(part.potential_and_gradient(latent) for part in self.parts()), strict=True)
+        return sum(potentials) - self.count * latent @ latent / 2, np.sum(gradients, axis=0) - self.count * latent
+
+    @cached_property
+    def _orders(self) -> list[np.ndarray]:
+        rng = np.random.default_rng(self.seed)
+        return [rng.permutation(len(table.value)) for table in self._long]
+
+    def _batch(self, index: int) -> Posterior:
+        pairs = zip(self._long, self._orders, strict=True)
+        return self._on([subset(table, np.sort(order[index :: self.count])) for table, order in pairs])
+
+    def _on(self, tables: Sequence[Table]) -> Posterior:
+        assert isinstance(self._inner, Divisible)
+        return Posterior(replace(self.statement, tables=tuple(tables)), self._inner.on(tables), self.noise.on(tables))

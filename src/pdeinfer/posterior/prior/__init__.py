@@ -1,0 +1,1 @@
+"""The prior: a map from standard normal latents to named scalars and functions."""

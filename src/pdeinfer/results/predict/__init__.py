@@ -1,0 +1,1 @@
+"""Predictions from draws: values, integrals and extremes at any points."""

@@ -1,0 +1,67 @@
+"""Fields, unknown functions and defined quantities on their output grids."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import xarray as xr
+
+from pdeinfer.posterior.model import Request
+from pdeinfer.posterior.outputs import grid_points, output_grid, outputs
+from pdeinfer.problem.questions import axes_of
+from pdeinfer.problem.statement import Quantity, Statement
+from pdeinfer.results.store import groups
+
+MOST_BYTES = 200_000_000
+
+
+@dataclass(frozen=True, eq=False)
+class Output:
+    """A scalar or a vector, on the grid of the coordinates that it depends on."""
+
+    name: str
+    components: tuple[Quantity, ...]
+    axes: tuple[str, ...]
+    grid: Mapping[str, np.ndarray]  # of the whole domain
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(len(self.grid[axis]) for axis in self.axes)
+
+    @property
+    def most_draws(self) -> int:
+        return MOST_BYTES // (4 * len(self.components) * math.prod(self.shape))
+
+    def requests(self) -> list[Request]:
+        points = grid_points({axis: at if axis in self.axes else at[:1] for axis, at in self.grid.items()})
+        return [Request(component.expression, points) for component in self.components]
+
+    def cut(self, values: np.ndarray, kept: np.ndarray | slice) -> np.ndarray:
+        """The draws `kept` of values (chain, draw, point) on the whole grid, on this output's own."""
+        whole = values[:, kept].reshape(len(values), -1, *map(len, self.grid.values()))
+        return whole[(..., *(slice(None) if axis in self.axes else 0 for axis in self.grid))]
+
+    def variable(self, values: Sequence[np.ndarray], chains: int, along: str) -> xr.Variable:
+        """`values` holds each component's draws, chain after chain."""
+        single = [np.asarray(part, np.float32 if self.axes else float) for part in values]
+        return self.on_its_grid(single, {"chain": chains, along: -1})
+
+    def on_its_grid(self, values: Sequence[np.ndarray], leading: Mapping[str, int] | None = None) -> xr.Variable:
+        leading = leading or {}
+        shaped = [part.reshape((*leading.values(), *self.shape)) for part in values]
+        dimensions, attributes = (*leading, *self.axes), groups.units(self.components[0].unit)
+        if self.components[0].name == self.name:
+            return xr.Variable(dimensions, shaped[0], attributes)
+        return xr.Variable((*dimensions, groups.component_dimension(self.name)), np.stack(shaped, -1), attributes)
+
+
+def outputs_of(statement: Statement) -> list[Output]:
+    grid = output_grid(statement)
+    by_name: dict[str, list[Quantity]] = {}
+    for quantity in outputs(statement):
+        by_name.setdefault(quantity.name.partition("[")[0], []).append(quantity)
+    return [
+        Output(name, tuple(parts), axes_of(statement, *(part.expression for part in parts)), grid)
+        for name, parts in by_name.items()
+    ]

@@ -1,0 +1,105 @@
+"""The model's error at a sensor that has no fitted rows.
+
+A fit tunes the unknowns to the sensors that it has, and each of them shows only once how wrong the model can be at a
+place. A new sensor's model error is therefore Student's t, with one degree of freedom for each fitted sensor.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy.special import chdtri, ndtri, stdtrit
+
+from pdeinfer.posterior.likelihood.noise import Noise
+from pdeinfer.posterior.model import Request
+from pdeinfer.posterior.posterior import Posterior
+from pdeinfer.problem.series import series
+from pdeinfer.problem.statement import Prior, Table
+from pdeinfer.symbolic.calculus import differentiate, expand, leaves
+from pdeinfer.symbolic.expression import Expression, Field, Number
+
+_ERRORS = 4000
+
+
+@dataclass(frozen=True, eq=False)
+class NewSensors:
+    noise: Noise
+    rows: np.ndarray  # the mask of those that come from a new sensor
+    freedom: np.ndarray  # for each of these
+
+    @staticmethod
+    def of(noise: Noise, tables: Sequence[Table], fitted: Sequence[Table]) -> "NewSensors":
+        """`noise` is over the rows of `tables`."""
+        freedom = np.concatenate([np.zeros(0), *(_freedom(noise, table, fitted) for table in tables)])
+        return NewSensors(noise, freedom > 0, freedom[freedom > 0])
+
+    def noises(self, count: int, rng: np.random.Generator) -> list[Noise]:
+        """One for each of `count` draws. Together they give the heavy tails."""
+        if not self.rows.any():
+            return [self.noise] * count
+        distinct, own = np.unique(self.freedom, return_inverse=True)
+        levels = (rng.permutation(count) + 0.5) / count
+        return [self._stretched(np.sqrt(distinct / chdtri(distinct, level))[own]) for level in levels]
+
+    def typical(self) -> Noise:
+        """The normal noise with the same 95% intervals. The t itself may have no variance."""
+        return self._stretched(stdtrit(self.freedom, 0.975) / ndtri(0.975)) if self.rows.any() else self.noise
+
+    def _stretched(self, own: np.ndarray) -> Noise:
+        factors = np.ones(len(self.rows))
+        factors[self.rows] = own
+        return self.noise.with_model_error_times(factors)
+
+
+def _freedom(noise: Noise, table: Table, fitted: Sequence[Table]) -> np.ndarray:
+    """For each row of a new sensor, the number of fitted sensors that inform its model error; else 0."""
+    freedom = np.zeros(len(table.value))
+    if not fitted or not isinstance(table.errors.model_error, Prior):
+        return freedom
+    latents = {name: dict(own).get("model_error") for name, own in noise.links}
+    sources = [other for other in fitted if latents[other.name] == latents[table.name]]
+    labelled = all(each.sensor is not None and each.name == table.name for each in (table, *sources))
+    known = {_identity(other, rows[0], labelled) for other in sources for rows in series(other)}
+    for rows in series(table):
+        freedom[rows] = 0 if _identity(table, rows[0], labelled) in known else len(known)
+    return freedom
+
+
+def _identity(table: Table, row: int, labelled: bool) -> object:
+    if labelled and table.sensor is not None:
+        return table.sensor[row]
+    return tuple(value for axis, value in enumerate(table.points[row]) if axis != table.errors.along)
+
+
+def with_model_error(
+    posterior: Posterior, request: Request, values: np.ndarray, latents: np.ndarray
+) -> np.ndarray | None:
+    """The ends (2, point) of the 95% interval of `values` (draw, point) plus the model's error at those points.
+
+    None unless the request is for a quantity whose model error a fitted table shows.
+    """
+    fitted, noise = posterior.statement.tables, posterior.noise
+    for table in fitted:
+        if isinstance(table.errors.model_error, Prior) and (factor := _multiple(request.expression, table.expression)):
+            break
+    else:
+        return None
+    name = noise.names[dict(dict(noise.links)[table.name])["model_error"]]
+    sd = abs(factor) * posterior.scalars(latents)[name]
+    asked = replace(table, points=request.points, value=np.zeros(len(request.points)), sensor=None)
+    freedom = _freedom(noise, asked, fitted)
+    # Each draw gets several errors, at evenly spaced quantiles, since the tails are heavy.
+    count = max(1, _ERRORS // len(values))
+    levels = (np.random.default_rng(0).permutation(count * len(values)).reshape(count, -1) + 0.5) / count / len(values)
+    errors = {each: sd * (stdtrit(each, levels) if each else ndtri(levels)) for each in set(freedom)}
+    ends = [np.nanquantile(own + errors[each], [0.025, 0.975]) for own, each in zip(values.T, freedom, strict=True)]
+    return np.transpose(ends)
+
+
+def _multiple(asked: Expression, observed: Expression) -> float:
+    """The factor by which `asked` follows `observed`, as under a change of sign or unit; 0 if there is none."""
+    fields = [leaf for leaf in leaves(observed) if isinstance(leaf, Field)]
+    if asked == observed or len(fields) != 1 or set(leaves(asked)) != set(leaves(observed)):
+        return float(asked == observed)
+    above, below = (differentiate(expand(each), fields[0]) for each in (asked, observed))
+    return above.value / below.value if isinstance(above, Number) and isinstance(below, Number) and below.value else 0.0

@@ -1,0 +1,58 @@
+"""report.html, and the part of it that a notebook shows. Jinja escapes every value, and no value is a template."""
+
+from __future__ import annotations
+
+import base64
+from functools import cache
+from typing import TYPE_CHECKING
+
+import jinja2
+
+from pdeinfer.problem.questions import queries_of
+from pdeinfer.results import summary
+from pdeinfer.results.report import description, plots, typeset
+from pdeinfer.results.store import groups
+
+if TYPE_CHECKING:
+    from pdeinfer.results.result import Result
+
+
+@cache
+def _template(name: str) -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("pdeinfer.results.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals |= {"summary": summary, "description": description, "formula": typeset.formula}
+    return environment.get_template(name)
+
+
+def card(record: summary.Record) -> str:
+    return _template("card.html").render(record=record)
+
+
+def page(result: Result) -> str:
+    record, problem = result.to_dict(), result.problem
+    offers = plots.available(result.tree, record)
+    if all(table.attrs["shows"] and len(table.coords) == 1 for table in groups.examined_tables(result.tree)):
+        offers.pop("fits", None)  # the fields' plots show the same
+    if not any(check["name"] == "trade-offs" for check in record["checks"]):
+        offers.pop("pairs", None)  # slow to draw
+    images, undrawn = {}, {}
+    for name, draw in offers.items():
+        try:
+            images[name] = base64.b64encode(draw().svg().encode()).decode()
+        except Exception as error:  # wild draws can defeat a plot, and that must not cost the run its result
+            undrawn[name] = repr(error)
+    return _template("report.html").render(
+        record=record,
+        problem=problem,
+        statement=problem.statement,
+        queries=queries_of(problem),
+        images=images,
+        undrawn=undrawn,
+        unplotted=max(len(plots.field_names(result.tree)), len(record["unknowns"])) > plots.MOST_PANELS,
+    )

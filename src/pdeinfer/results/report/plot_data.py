@@ -1,0 +1,100 @@
+"""The tables against what the prior and the draws predict for them, and their residuals."""
+
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+
+from pdeinfer.results.report import figures
+from pdeinfer.results.report.figures import BLUE, GREY, INK, Plot, label, styled, with_unit
+
+MOST_SERIES = 10
+
+
+@styled
+def plot_fits(tables: list[xr.Dataset]) -> Plot:
+    return _predictions(tables, "", "fit")
+
+
+@styled
+def plot_prior_predictive(tables: list[xr.Dataset]) -> Plot:
+    return _predictions(tables, "prior_", "prior")
+
+
+@styled
+def plot_residuals(tables: list[xr.Dataset]) -> Plot:
+    figure, panels = figures.panels(len(tables), size=(4.6, 2.4))
+    for axes, table in zip(panels, tables, strict=True):
+        along, series = _series(table)
+        abscissa = table[along or "mean"]
+        residuals = (table["observed"].values - table["mean"].values) / table["sd"].values
+        axes.axhspan(-1.96, 1.96, color=GREY, alpha=0.18, linewidth=0)
+        for number, rows in enumerate(series.values()):
+            _dots(axes, abscissa.values[rows], residuals[rows], f"C{number}")
+        _finish(axes, table, "residuals", abscissa, "error / predicted sd")
+    return figure
+
+
+def _predictions(tables: list[xr.Dataset], prefix: str, title: str) -> Plot:
+    figure, panels = figures.panels(len(tables))
+    for axes, table in zip(panels, tables, strict=True):
+        along, series = _series(table)
+        observed, mean, low, high = (
+            table[key].values for key in ("observed", *(prefix + k for k in ("mean", "low", "high")))
+        )
+        abscissa = table[along or "observed"]
+        places = abscissa.values
+        if along is None:
+            axes.vlines(observed, low, high, color=BLUE, alpha=0.25, linewidth=1, rasterized=True)
+            _dots(axes, observed, mean, BLUE)
+            axes.axline((observed[0], observed[0]), slope=1, color=INK, linewidth=0.8)
+        for number, (name, rows) in enumerate(series.items() if along else ()):
+            colour = f"C{number}"
+            axes.fill_between(
+                places[rows], low[rows], high[rows], color=colour, alpha=0.2, linewidth=0, rasterized=len(rows) > 300
+            )
+            axes.plot(places[rows], mean[rows], color=colour, linewidth=1.2, label=name)
+            _dots(axes, places[rows], observed[rows], colour if len(series) > 1 else INK)
+        if len(series) > 1:
+            axes.legend(ncols=1 + len(series) // 5)
+        _finish(
+            axes,
+            table,
+            title,
+            abscissa,
+            with_unit(table.attrs["observe"] if along else "predicted", table.attrs["unit"]),
+        )
+    return figure
+
+
+def _dots(axes: Axes, x: np.ndarray, y: np.ndarray, colour: str) -> None:
+    many = len(x) > 200
+    axes.plot(x, y, ".", color=colour, markersize=1.5 if many else 4, rasterized=many)
+
+
+def _finish(axes: Axes, table: xr.Dataset, title: str, abscissa: xr.DataArray, ordinate: str) -> None:
+    is_coordinate = abscissa.name in table.coords
+    if is_coordinate and figures.spans_decades(abscissa.values):
+        figures.use_log_scale(axes)
+    name = "predicted" if abscissa.name == "mean" else str(abscissa.name)
+    unit = abscissa.attrs.get("units") if is_coordinate else table.attrs["unit"]
+    use = ", held out" if table.attrs["held_out"] else ""
+    label(axes, f"{title}: {table.attrs['name']}{use}", with_unit(name, unit), ordinate)
+
+
+def _series(table: xr.Dataset) -> tuple[str | None, dict[str, np.ndarray]]:
+    """The coordinate along which the rows form a few curves, if there is one, and each curve's rows in order."""
+    levels = {str(axis): len(np.unique(values)) for axis, values in table.coords.items()}
+    scattered = None, {"": np.arange(table.sizes["row"])}
+    if max(levels.values(), default=0) < 2:
+        return scattered
+    along = max(levels, key=levels.__getitem__)
+    others = [axis for axis in levels if axis != along and levels[axis] > 1]
+    keys = np.column_stack([np.zeros(table.sizes["row"]), *(table[axis].values for axis in others)])
+    places, member = np.unique(keys, axis=0, return_inverse=True)
+    if len(places) > min(MOST_SERIES, table.sizes["row"] / 2):
+        return scattered
+    order = np.argsort(table[along].values, kind="stable")
+    names = [
+        ", ".join(f"{axis} = {value:.4g}" for axis, value in zip(others, place[1:], strict=True)) for place in places
+    ]
+    return along, {name: order[member[order] == number] for number, name in enumerate(names)}

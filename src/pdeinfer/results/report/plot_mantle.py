@@ -1,0 +1,98 @@
+"""The mantle at the mode, from the arrays that its model keeps in a result."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.collections import PolyCollection
+
+from pdeinfer.results.report.figures import BLUE, INK, ORANGE, Plot, styled
+
+type State = Mapping[str, np.ndarray]
+
+WIDTH = 9.5  # inches
+CLOSE_UP, CLOSE_DEPTH = 3.5, 260.0  # degrees on each side, and km
+MOST_CLOSE_UPS = 3
+
+
+@styled
+def plot_flow(state: State) -> Plot:
+    cells, viscosity, arrows = (state[f"portrait_{name}"] for name in ("cells", "viscosity", "arrows"))
+    if _is_global(state):
+        figure, axes = _map("Viscosity of the uppermost cells, and surface velocity")
+        turned = np.concatenate([cells + np.array([shift, 0]) for shift in (-360, 0, 360)])
+        shown = _cells(axes, turned, np.tile(viscosity, 3))
+        _key(axes, axes.quiver(*arrows.T, color=INK, width=0.0016), arrows)
+    else:
+        places = _finest_places(cells)
+        figure = Plot(figsize=(WIDTH, 6.2 if places else 3.6), layout="constrained")
+        grid = figure.add_gridspec(1 + bool(places), len(places) or 1, height_ratios=[3, 2][: 1 + bool(places)])
+        axes = figure.add_subplot(grid[0, :], xlim=(0, cells[..., 0].max()), ylim=(cells[..., 1].max(), 0))
+        shown = _cells(axes, cells, viscosity)
+        axes.set(title="Viscosity and flow", xlabel="angle [degree]", ylabel="depth [km]")
+        _key(axes, axes.quiver(*arrows.T, color=INK, width=0.0016), arrows)
+        for column, angle in enumerate(places):
+            angle = float(np.clip(angle, CLOSE_UP, cells[..., 0].max() - CLOSE_UP))
+            close = figure.add_subplot(
+                grid[1, column], xlim=(angle - CLOSE_UP, angle + CLOSE_UP), ylim=(CLOSE_DEPTH, 0)
+            )
+            near = (np.abs(cells[..., 0] - angle) < 2 * CLOSE_UP).any(axis=1) & (cells[..., 1] < CLOSE_DEPTH).any(
+                axis=1
+            )
+            _cells(close, cells[near], viscosity[near], 0.15)
+            close.set(title="The mesh at a weak zone", xlabel="angle [degree]")
+    figure.colorbar(shown, ax=figure.axes, label="log10 of viscosity [Pa s]", shrink=0.7)
+    return figure
+
+
+@styled
+def plot_plates(state: State) -> Plot:
+    surface, measured = state["portrait_surface"], state["portrait_measured"]
+    if _is_global(state):
+        figure, axes = _map("Plate velocities")
+        weak = state["portrait_cells"][state["portrait_viscosity"] < np.median(state["portrait_viscosity"]) - 1]
+        axes.add_collection(PolyCollection(list(weak), facecolors="0.88", rasterized=True))
+        style = {"width": 0.0016, "scale": 40 * np.nanquantile(np.hypot(*measured.T), 0.9)}
+        axes.quiver(*surface[:, :2].T, *measured.T, color=ORANGE, label="measured", **style)
+        _key(axes, axes.quiver(*surface.T, color=BLUE, label="modelled", **style), surface)
+    else:
+        figure = Plot(figsize=(WIDTH, 3.2), layout="constrained")
+        axes = figure.add_subplot(title="Plate velocities", xlabel="angle [degree]", ylabel="forward velocity [mm/yr]")
+        axes.plot(surface[:, 0], measured[:, 0], color=ORANGE, linewidth=3, label="measured")
+        axes.plot(*surface.T, color=BLUE, label="modelled")
+    figure.legend(loc="outside lower center", ncols=2)
+    return figure
+
+
+def _is_global(state: State) -> bool:
+    return state["portrait_surface"].shape[1] == 4
+
+
+def _map(title: str) -> tuple[Plot, Axes]:
+    figure = Plot(figsize=(WIDTH, 5.0), layout="constrained")
+    names = {"xlabel": "longitude [degree]", "ylabel": "latitude [degree]", "title": title}
+    return figure, figure.add_subplot(xlim=(-180, 180), ylim=(-80, 80), aspect=1, **names)
+
+
+def _cells(axes: Axes, cells: np.ndarray, viscosity: np.ndarray, line: float = 0.05) -> PolyCollection:
+    shown = PolyCollection(cells, array=viscosity, cmap="RdYlBu", clim=(18, 24), edgecolors="0.2", linewidths=line)  # type: ignore[arg-type]
+    shown.set_rasterized(True)
+    axes.add_collection(shown)
+    return shown
+
+
+def _key(axes: Axes, quiver: object, arrows: np.ndarray) -> None:
+    speed = float(f"{np.quantile(np.hypot(*arrows[:, 2:].T), 0.95):.1g}")
+    axes.quiverkey(quiver, 0.88, 1.03, speed, f"{speed:g} mm/yr", labelpos="E")  # type: ignore[arg-type]
+
+
+def _finest_places(cells: np.ndarray) -> list[float]:
+    """Where the finest cells crowd."""
+    widths = np.ptp(cells[..., 0], axis=1)
+    finest, found = cells[widths < 1.5 * widths.min(), 0, 0], list[float]()
+    least = len(finest) / 10
+    while len(finest) > least and len(found) < MOST_CLOSE_UPS:
+        counts, edges = np.histogram(finest, np.arange(finest.min(), finest.max() + 2))
+        own = np.abs(finest - edges[counts.argmax()]) < 1.5 * CLOSE_UP
+        found, finest = [*found, float(np.median(finest[own]))], finest[~own]
+    return sorted(found)

@@ -1,0 +1,1 @@
+"""A result on disk: the layout of its files, and their safe replacement."""

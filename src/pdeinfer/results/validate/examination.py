@@ -1,0 +1,126 @@
+"""One pass of a few hundred draws through the model, for everything that checks and plots need of the data."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+import xarray as xr
+
+from pdeinfer.posterior.checks import Check
+from pdeinfer.posterior.model import Request, roughly, serves_near_fit_only
+from pdeinfer.posterior.outputs import outputs
+from pdeinfer.posterior.posterior import Posterior
+from pdeinfer.problem.measurements import subset
+from pdeinfer.problem.series import series
+from pdeinfer.problem.statement import Table
+from pdeinfer.results.predict.evaluation import evaluate
+from pdeinfer.results.predict.new_sensors import NewSensors
+from pdeinfer.results.store import groups
+from pdeinfer.results.validate import validation
+
+PRIOR_DRAWS = 60
+MOST_ROWS, RUN = 5000, 25  # of a longer table, evenly spaced runs of successive rows are examined
+
+
+@dataclass(frozen=True, eq=False)
+class Examination:
+    posterior: Posterior
+    comparisons: list[validation.Comparison]  # of the solved draws: fitted tables, then held-out ones
+    rows: list[np.ndarray]  # those examined of each table
+    prior: list[np.ndarray]  # each table's predictions from draws of the prior
+    solved: np.ndarray  # for each draw
+    alongside: dict[object, list[np.ndarray]]
+
+    @classmethod
+    def of(
+        cls,
+        posterior: Posterior,
+        latents: np.ndarray,
+        alongside: Mapping[object, Sequence[Request]],
+        rng: np.random.Generator,
+    ) -> Self:
+        """`alongside` are other requests that are to share the solves."""
+        statement, count = posterior.statement, len(latents)
+        examined = [examined_rows(table) for table in (*statement.tables, *statement.held_out)]
+        rows, tables = [kept for kept, _ in examined], [table for _, table in examined]
+        requests = [Request(table.expression, table.points, table.side) for table in tables]
+        values = evaluate(posterior, latents, requests + [each for parts in alongside.values() for each in parts])
+        predicted, others = values[: len(tables)], iter(values[len(tables) :])
+        rough = replace(posterior, model=roughly(posterior.model))
+        drawn = rng.standard_normal((0 if serves_near_fit_only(posterior.model) else PRIOR_DRAWS, posterior.size))
+        prior = evaluate(rough, drawn, requests)
+        solved = _finite(predicted, count)
+        comparisons, fitted = [], len(statement.tables)
+        noise_latents = posterior.split(latents)[1][solved].astype(float)
+        for held_out, part in ((False, slice(fitted)), (True, slice(fitted, None))):
+            if tables[part] and solved.any():
+                noise = posterior.noise if tuple(tables[part]) == statement.tables else posterior.noise.on(tables[part])
+                usable = [each[solved] for each in predicted[part]]
+                sensors = NewSensors.of(noise, tables[part], statement.tables if held_out else ())
+                comparisons += validation.compare(sensors, tables[part], usable, noise_latents, rng, held_out)
+        finite = _finite(prior, len(drawn))
+        shared = {name: [next(others) for _ in parts] for name, parts in alongside.items()}
+        return cls(posterior, comparisons, rows, [each[finite] for each in prior], solved, shared)
+
+    def checks(self) -> list[Check]:
+        failed = np.mean(~self.solved)
+        if not failed:
+            return []
+        detail = f"at {failed:.1%} of the draws examined, the model has no finite value for some row (limit 1%)"
+        return [
+            Check(
+                "predictions of the data",
+                bool(failed <= 0.01),
+                detail,
+                "Narrow the priors to where the model can be solved.",
+            )
+        ]
+
+    def findings(self) -> tuple[list[Check], bool]:
+        """The checks of the model against the data, and whether held-out rows are among those judged."""
+        noise, fitted = self.posterior.noise, self.posterior.statement.tables
+        checks: list[Check] = []
+        validated = False
+        for comparison in self.comparisons if self.solved.sum() >= validation.FEWEST_DRAWS else ():
+            if validation.knows_its_noise(noise, comparison.table, fitted):
+                checks += validation.checks_of(comparison)
+                validated |= comparison.held_out
+            else:
+                checks.append(validation.not_judged(comparison.table))
+        return checks, validated
+
+    def fit_groups(self) -> list[xr.Dataset]:
+        statement = self.posterior.statement
+        names = {quantity.expression: quantity.name for quantity in reversed(outputs(statement))}
+        return [
+            groups.examined_group(statement, comparison, prior, names.get(comparison.table.expression, ""))
+            for comparison, prior in zip(self.comparisons, self.prior, strict=False)
+        ]
+
+    def predictive_group(self, chains: int, draws: np.ndarray) -> xr.Dataset:
+        variables, coordinates = {}, {}
+        for comparison, rows in zip(self.comparisons, self.rows, strict=False):
+            key = groups.table_key(comparison.table, comparison.held_out)
+            values = np.full((len(self.solved), len(rows)), np.nan, np.float32)
+            values[self.solved] = comparison.replicated
+            shaped = values.reshape(chains, len(draws), -1)
+            variables[key] = xr.Variable(("chain", "draw", f"{key}_row"), shaped, groups.units(comparison.table.unit))
+            coordinates[f"{key}_row"] = rows
+        return groups.sampled(variables, chains, draws, **coordinates)
+
+
+def examined_rows(table: Table) -> tuple[np.ndarray, Table]:
+    """Their indices, and the table of them."""
+    count = len(table.value)
+    if count <= MOST_ROWS:
+        return np.arange(count), table
+    kept = np.zeros(count, bool)
+    kept[np.concatenate(series(table))[groups.spread(count - RUN + 1, MOST_ROWS // RUN)[:, None] + np.arange(RUN)]] = (
+        True
+    )
+    return np.flatnonzero(kept), subset(table, kept)
+
+
+def _finite(values: Sequence[np.ndarray], count: int) -> np.ndarray:
+    return np.isfinite(np.hstack([np.zeros((count, 0)), *values])).all(axis=1)

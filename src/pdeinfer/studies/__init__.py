@@ -1,0 +1,1 @@
+"""Work that simulates data or runs inference many times."""

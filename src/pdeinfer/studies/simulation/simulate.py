@@ -1,0 +1,275 @@
+"""`simulate`: lay out the tables, evaluate the truth at their rows, and add noise."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from pdeinfer.errors import InputError
+from pdeinfer.posterior.likelihood.noise import Noise
+from pdeinfer.posterior.model import Request
+from pdeinfer.posterior.outputs import output_grid
+from pdeinfer.problem.keys import DataKeys, listed
+from pdeinfer.problem.measurements import table_side
+from pdeinfer.problem.messages import at, no_such
+from pdeinfer.problem.problem import Problem
+from pdeinfer.problem.series import series
+from pdeinfer.problem.settings.simulate import Layout, SimulateSettings
+from pdeinfer.problem.statement import Domain, Statement, Table
+from pdeinfer.problem.units import magnitude
+from pdeinfer.progress import Progress, unwatched
+from pdeinfer.results.predict.fields import outputs_of
+from pdeinfer.results.store import folder, groups
+from pdeinfer.studies.simulation import layouts, sheets
+from pdeinfer.studies.simulation.sheets import Sheet
+from pdeinfer.studies.simulation.truth import Truth
+from pdeinfer.symbolic.expression import Function
+
+SOLUTION, TRUTH = "solution.nc", "truth.json"
+
+
+@dataclass(frozen=True, eq=False)
+class Simulation:
+    problem: Problem  # with the simulated data in place of its files, ready for `infer`
+    truth: dict[str, float]  # of the scalar unknowns
+    solution: xr.Dataset  # the true fields and defined quantities on the output grid
+    notes: list[str]
+    _files: dict[str, list[Sheet]]
+    _inputs: list[Path]
+
+    @property
+    def tables(self) -> dict[str, pd.DataFrame]:
+        """By the name of their file."""
+        return {name: sheets.joined(parts) for name, parts in self._files.items()}
+
+    def save(self, directory: str | os.PathLike[str]) -> list[Path]:
+        """Write all that `--data-dir` needs, solution.nc and truth.json. Only simulated files are ever replaced."""
+        directory = Path(directory)
+        writers: dict[str, Callable[[Path], object]] = {
+            path.name: partial(shutil.copyfile, path) for path in self._inputs if path.parent != directory.absolute()
+        }
+        writers |= {
+            name: partial(sheets.write, frame, keys=self._files[name][0].keys) for name, frame in self.tables.items()
+        }
+        writers[SOLUTION] = partial(self.solution.to_netcdf, engine="h5netcdf")
+        names = list(writers)
+        writers[TRUTH] = lambda path: path.write_text(
+            json.dumps(
+                {"truth": self.truth, "sha256": {name: _digest(path.with_name(name)) for name in names}}, indent=2
+            )
+            + "\n"
+        )
+        folder.check_writable(directory)
+        for path in (directory / name for name in writers):
+            if os.path.lexists(path) and not _was_simulated(path):
+                raise InputError(f"{path} is there already, and simulate did not write it; choose another folder")
+        folder.replace_together(directory, writers, _was_simulated)
+        return [directory / name for name in writers]
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _was_simulated(path: Path) -> bool:
+    try:
+        digests = json.loads(path.with_name(TRUTH).read_text())["sha256"]
+        return path.name == TRUTH or digests[path.name] == _digest(path)
+    except (OSError, ValueError, KeyError, TypeError):
+        return False
+
+
+def simulate(
+    problem: Problem,
+    truth: Mapping[str, Any] | None = None,
+    *,
+    seed: int | None = None,
+    noise: float | str | None = None,
+    progress: Progress = unwatched,
+) -> Simulation:
+    """Solve for true values, and make the problem's tables. The arguments override the problem's [simulate] section;
+    `noise` is the sd of every table."""
+    stated = problem.simulate or SimulateSettings()
+    changes = {"truth": stated.truth | dict(truth or {}), "seed": stated.seed if seed is None else seed}
+    settings = problem.replace(simulate=dict(stated) | changes).simulate
+    assert settings is not None
+    places, fields, errors = map(np.random.default_rng, np.random.SeedSequence(settings.seed).spawn(3))
+    problem = problem.replace(constants=problem.constants | settings.constants) if settings.constants else problem
+    inputs, data = _blank_sheets(problem, settings, places)
+    files, copied = _by_file(problem, inputs, data)
+    if inputs:
+        _fill_inputs(Truth(_reading(problem, inputs, data), settings, fields, progress), inputs)
+    known = Truth(_reading(problem, inputs, data), settings, fields, progress)
+    exact, solution = _solved(known)
+    for name, sheet in data.items():
+        parts = [(table, values) for table, values in exact if table.name == name]
+        with at(f"simulate.tables.{name}"):
+            _fill(sheet, known.problem.statement, parts, settings.tables.get(name), noise, errors)
+    return Simulation(_reading(problem, inputs, data), known.scalars, solution, known.notes(), files, copied)
+
+
+def _solved(truth: Truth) -> tuple[list[tuple[Table, np.ndarray]], xr.Dataset]:
+    """The true values at each table's rows, and on the output grid."""
+    statement = truth.problem.statement
+    tables, outputs, grid = [*statement.tables, *statement.held_out], outputs_of(statement), output_grid(statement)
+    requests = [Request(table.expression, table.points, table.side) for table in tables]
+    values = iter(truth.values(requests + [request for output in outputs for request in output.requests()]))
+    exact = [(table, next(values)) for table in tables]
+    solution = xr.Dataset({each.name: each.on_its_grid([next(values) for _ in each.components]) for each in outputs})
+    axes = [axis for axis in statement.domain.axes if axis.name in solution.dims]
+    return exact, solution.assign_coords({a.name: (a.name, grid[a.name], groups.units(a.unit)) for a in axes})
+
+
+def _by_file(
+    problem: Problem, inputs: Mapping[str, Sheet], data: Mapping[str, Sheet]
+) -> tuple[dict[str, list[Sheet]], list[Path]]:
+    """The sheets of each file to write, and the files of inputs that are not simulated."""
+    files: dict[str, list[Sheet]] = {}
+    for name, sheet in (*inputs.items(), *data.items()):
+        file = PureWindowsPath(sheet.keys.file or f"{name}.csv").name  # which knows both kinds of slash
+        sharing = files.setdefault(file, [])
+        if sharing and sharing[0].keys.file != sheet.keys.file:
+            raise InputError(f"two data files are called {file}, and simulate writes all into one folder")
+        sharing.append(sheet)
+    copied = [problem.file_path(keys.file) for name, keys in problem.inputs.items() if keys.file and name not in inputs]
+    for path in copied:
+        if path.name in files:
+            raise InputError(f"simulate.tables: {path.name} also holds inputs; give each of them a truth and a layout")
+    return files, copied
+
+
+def _reading(problem: Problem, inputs: Mapping[str, Sheet], data: Mapping[str, Sheet]) -> Problem:
+    simulated = {name: sheet.entry() for name, sheet in inputs.items()}
+    return problem.replace(inputs=problem.inputs | simulated, data=[sheet.entry() for sheet in data.values()])
+
+
+def _blank_sheets(
+    problem: Problem, settings: SimulateSettings, rng: np.random.Generator
+) -> tuple[dict[str, Sheet], dict[str, Sheet]]:
+    bare: dict[str, Any] = {
+        "data": [],
+        "inputs": {},
+        "equations": [],
+        "boundary": {},
+        "initial": [],
+        "define": {},
+        "unknowns": {},
+    }
+    bare |= {} if problem.mantle is None else {"constants": {}}  # it refuses those that nothing uses
+    domain = problem.replace(**bare, experiments={}, predict={}).statement.domain
+    entries = {entry.name or "": entry for entry in problem.data}
+    with at("simulate.tables"):
+        for name in settings.tables.keys() - {*entries, *problem.inputs}:
+            raise no_such("table or input", name, [*entries, *problem.inputs])
+    inputs, data = {}, {}
+    for name, keys in problem.inputs.items():
+        if name in settings.tables and name not in entries:
+            with at(f"simulate.tables.{name}"):
+                inputs[name] = Sheet.blank(
+                    keys, layouts.laid_out(settings.tables[name], domain, (), rng), domain, False
+                )
+    for name, entry in entries.items():
+        with at(f"simulate.tables.{name}"):
+            rows = _rows_of(problem, entry, settings.tables.get(name), domain, rng)
+        stated = settings.tables.get(name, [])
+        plain = entry.noise is None and "value" not in entry.columns and not any(each.correlation for each in stated)
+        data[name] = Sheet.blank(entry, rows, domain, "sd" in entry.columns or "sd" in rows or (plain and bool(stated)))
+    return inputs, data
+
+
+def _rows_of(
+    problem: Problem, entry: DataKeys, stated: list[Layout] | None, domain: Domain, rng: np.random.Generator
+) -> pd.DataFrame:
+    side = table_side(entry, domain)
+    needed = [name for name in domain.names if name not in entry.at and name != (side and side.axis)]
+    if stated and any(layout.model_fields_set - {"sd", "correlation"} for layout in stated):
+        return layouts.laid_out(stated, domain, needed, rng)
+    try:
+        statement = (problem if problem.mantle else problem.replace(data=[entry])).statement
+    except InputError as error:
+        raise InputError(f"give a layout, since there are no measured rows to copy: {error}") from None
+    wide = len(listed(entry.columns.get("value"))) > 1
+    own = [table for table in (*statement.tables, *statement.held_out) if table.name == entry.name]
+    return layouts.as_measured(own, domain, needed, wide)
+
+
+def _fill_inputs(truth: Truth, inputs: Mapping[str, Sheet]) -> None:
+    statement = truth.problem.statement
+    for name, sheet in inputs.items():
+        if Function(name) not in truth.formulas:
+            raise InputError(f"simulate.truth: the input {name} has a layout, and needs an expression too")
+        known = statement.inputs[name]
+        grid = dict(zip(known.axes, np.meshgrid(*known.grid, indexing="ij"), strict=True))
+        points = np.column_stack(
+            [np.ravel(grid.get(axis.name, np.full(known.values.shape, axis.low))) for axis in statement.domain.axes]
+        )
+        sheet.values[sheet.cells(known.values.ravel())] = truth.by_formula(Function(name), points)
+
+
+def _fill(
+    sheet: Sheet,
+    statement: Statement,
+    parts: list[tuple[Table, np.ndarray]],
+    stated: list[Layout] | None,
+    noise: float | str | None,
+    rng: np.random.Generator,
+) -> None:
+    sheet.values = np.full_like(sheet.values, np.nan)
+    for table, exact in parts:
+        if not np.isfinite(exact).all():
+            raise InputError(f"{table.observe} has no finite true value at {table.points[~np.isfinite(exact)][0]}")
+        cells = sheet.cells(table.value)
+        rows = sheet.rows.iloc[cells[1]]
+        own = stated or [Layout()]
+        levels = [_level(layout.sd if noise is None else noise, table) for layout in own]
+        sd = np.array(levels)[rows["layout"]]
+        if "sd" in rows:
+            sd = np.where(np.isnan(sd), rows["sd"], sd)
+        if np.isnan(sd).any():
+            sheet.values[cells] = _with_own_noise(statement, table, exact, sheet, rng)
+            continue
+        correlation = np.array([layout.correlation for layout in own])[rows["layout"]]
+        sheet.values[cells] = exact + sd * _standard_errors(table, correlation, rng)
+        if sheet.sds is not None:
+            sheet.sds[cells] = sd
+    if sheet.sds is not None and not sheet.sds.all():  # an sd of 0 is no measurement's
+        sheet.sds = None
+
+
+def _level(stated: float | str | None, table: Table) -> float:
+    level = np.nan if stated is None else magnitude(stated, table.unit, difference=True)
+    if level < 0 or np.isinf(level):
+        raise InputError(f"sd must be finite and not negative, not {stated}")
+    return level
+
+
+def _with_own_noise(
+    statement: Statement, table: Table, exact: np.ndarray, sheet: Sheet, rng: np.random.Generator
+) -> np.ndarray:
+    noise = Noise.of(replace(statement, tables=(table,), held_out=()))
+    if noise.size or sheet.sds is not None:
+        raise InputError("the table does not state its noise, so give sd here, or --noise")
+    return noise.simulate(rng, exact, np.zeros(0))
+
+
+def _standard_errors(table: Table, correlation: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Of unit variance, and autoregressive along each series."""
+    errors = rng.standard_normal(len(correlation))
+    for before, row in _successive(table) if correlation.any() else ():
+        errors[row] = correlation[row] * errors[before] + np.sqrt(1 - correlation[row] ** 2) * errors[row]
+    return errors
+
+
+def _successive(table: Table) -> Iterator[tuple[int, int]]:
+    for rows in series(table):
+        yield from zip(rows[:-1].tolist(), rows[1:].tolist(), strict=True)

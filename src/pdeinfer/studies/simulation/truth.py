@@ -1,0 +1,188 @@
+"""The true values of a simulation, and any expression's value under them."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from pdeinfer.errors import InferenceError, InputError
+from pdeinfer.posterior.model import Model, Request
+from pdeinfer.posterior.prior.scalars import Unknowns
+from pdeinfer.problem.keys import ConstantKeys, DefinitionKeys
+from pdeinfer.problem.messages import at, listing, no_such
+from pdeinfer.problem.problem import Problem
+from pdeinfer.problem.settings.simulate import SimulateSettings
+from pdeinfer.problem.units import magnitude
+from pdeinfer.progress import Progress
+from pdeinfer.symbolic import calculus
+from pdeinfer.symbolic.expression import Expression, Field, Function, Number, Parameter
+from pdeinfer.symbolic.inputs import interpolate
+
+
+@dataclass(frozen=True, eq=False)
+class Truth:
+    problem: Problem
+    settings: SimulateSettings
+    rng: np.random.Generator
+    progress: Progress
+
+    def __post_init__(self) -> None:
+        statement = self.problem.statement
+        names = [each.name for each in statement.unknowns + statement.functions]
+        names += [*(field.name for field in statement.fields), *self.problem.fields, *statement.inputs]
+        with at("simulate.truth"):
+            for name in self.settings.truth.keys() - set(names):
+                raise no_such("unknown, field or input", name, dict.fromkeys(names))
+
+    @cached_property
+    def scalars(self) -> dict[str, float]:
+        """As stated, else the prior's median."""
+        unknowns = Unknowns.of(self.problem.statement)
+        values = {name: float(value) for name, value in unknowns.values(np.zeros(unknowns.size)).items()}
+        for unknown in self.problem.statement.unknowns:
+            if unknown.name in self.settings.truth:
+                with at(f"simulate.truth.{unknown.name}"):
+                    values[unknown.name] = magnitude(self.settings.truth[unknown.name], unknown.unit)
+        return values
+
+    @cached_property
+    def formulas(self) -> dict[Field | Function, Expression]:
+        """The fields and functions whose truth is an expression."""
+        statement = self.problem.statement
+        formulas: dict[Field | Function, Expression] = {}
+        units: dict[Field | Function, str | None] = {Field(field.name): field.unit for field in statement.fields}
+        units |= {Function(unknown.name): unknown.unit for unknown in statement.functions}
+        units |= {Function(name): known.unit for name, known in statement.inputs.items()}
+        for name, stated in self.settings.truth.items():
+            if parts := [leaf for leaf in units if name in (leaf.name, leaf.name.partition("[")[0])]:
+                with at(f"simulate.truth.{name}"):
+                    values = self._expressions(stated, units[parts[0]])
+                    if len(values) != len(parts):
+                        raise InputError(f"this has {len(values)} components, but {name} has {len(parts)}")
+                formulas |= dict(zip(parts, values, strict=True))
+        return formulas
+
+    def _expressions(self, stated: float | str, unit: str | None) -> list[Expression]:
+        with suppress(InputError):
+            return [Number(magnitude(stated, unit))]
+        expressions = [quantity.expression for quantity in self.problem.quantity(str(stated), unit)]
+        if any(isinstance(leaf, Field | Function) for each in expressions for leaf in calculus.leaves(each)):
+            raise InputError("a true function may use only coordinates, constants and scalar unknowns")
+        return expressions
+
+    @property
+    def solves(self) -> bool:
+        fields = [field.name for field in self.problem.statement.fields]
+        missing = [name for name in fields if Field(name) not in self.formulas]
+        if 0 < len(missing) < len(fields):
+            raise InputError(f"simulate.truth: give every field or none; this lacks {listing(missing)}")
+        return bool(missing) or not fields
+
+    def values(self, requests: Sequence[Request]) -> list[np.ndarray]:
+        """One array (points,) for each."""
+        if not self.solves:
+            return [self.by_formula(request.expression, request.points) for request in requests]
+        model, latent, fixed = self._solver
+        known = fixed | {leaf: calculus.substitute(each, fixed) for leaf, each in self.formulas.items()}
+        asked = [request._replace(expression=calculus.substitute(request.expression, known)) for request in requests]
+        values = [each[0] for each in model.evaluate(latent[None], asked)]
+        if not any(np.isfinite(each).any() for each in values):
+            raise InferenceError(f"the {model.kind} model could not solve the equations for the true values")
+        return values
+
+    def by_formula(self, expression: Expression, points: np.ndarray) -> np.ndarray:
+        statement = self.problem.statement
+        coordinates = dict(zip(statement.domain.names, points.T, strict=True))
+        symbols = {**statement.constants, **self.scalars, **coordinates}
+
+        def lookup(leaf: Any) -> Any:
+            if not isinstance(leaf, Field | Function | Parameter) and getattr(leaf, "name", None) not in coordinates:
+                raise InputError("on a mesh, dn needs a forward solve: leave the fields out of simulate.truth")
+            if isinstance(leaf, Function) and leaf.name in statement.inputs:
+                return interpolate(statement.inputs[leaf.name], leaf.axes, coordinates)
+            if leaf.name not in symbols:
+                raise InputError(f"simulate.truth: give {leaf.name} too, as an expression")
+            return symbols[leaf.name]
+
+        return np.broadcast_to(calculus.evaluate(calculus.substitute(expression, self.formulas), lookup), len(points))
+
+    @cached_property
+    def _solver(self) -> tuple[Model, np.ndarray, dict[Any, Expression]]:
+        """The model of the problem in which the truth is known, a latent vector, and the unknowns that it lacks."""
+        from pdeinfer.inference import posterior_of
+
+        self.progress("solving the equations", None)
+        if self.problem.mantle is not None:
+            from pdeinfer.models.mantle.model import MantleModel
+
+            mantle = MantleModel(self.problem.statement, self.settings.refine)
+            if not np.isfinite(latent := mantle.symbols.unknowns.latent(self.scalars)).all():
+                name = mantle.symbols.unknowns.names[np.isfinite(latent).argmin()]
+                raise InputError(f"simulate.truth.{name}: its prior rules this value out")
+            return mantle, latent, {}
+        if self.problem.model.kind == "external":
+            posterior = posterior_of(self.problem)
+            latent = self.rng.standard_normal(posterior.model.size)
+            latent[: posterior.unknowns.size] = posterior.unknowns.latent(self.scalars)
+            return posterior.model, latent, {}
+        model = posterior_of(self._known_problem(), seed=self.settings.seed).model
+        fixed: dict[Any, Expression] = {Parameter(name): Number(value) for name, value in self.scalars.items()}
+        return model, self.rng.standard_normal(model.size), fixed
+
+    def _known_problem(self) -> Problem:
+        """Scalars become constants and stated functions definitions; no row is fitted."""
+        problem, statement = self.problem, self.problem.statement
+        constants = {
+            each.name: ConstantKeys(value=self.scalars[each.name], unit=each.unit) for each in statement.unknowns
+        }
+        functions = {each.name: each.unit for each in statement.functions}
+        stated = {name: self.settings.truth[name] for name in functions if name in self.settings.truth}
+        own = [name.strip() for key, keys in problem.unknowns.items() for name in key.split(",") if not keys.shared]
+        experiments = {
+            title: keys.model_copy(update={"constants": keys.constants | _taken(constants, own, title)})
+            for title, keys in problem.experiments.items()
+        }
+        drawn = {
+            name: keys
+            for name, keys in problem.unknowns.items()
+            if name not in stated and (name in functions or f"{name}_{next(iter(experiments), '')}" in functions)
+        }
+        return problem.replace(
+            constants=problem.constants | constants,
+            unknowns=drawn,
+            define={name: self._definition(name, value, functions[name]) for name, value in stated.items()}
+            | problem.define,
+            experiments=experiments,
+            initial=[*problem.initial, *self.settings.initial],
+            data=[entry.model_copy(update={"holdout": True}) for entry in problem.data],
+            model=problem.model.model_copy(update={"kind": "auto" if statement.equations else problem.model.kind}),
+            predict={},
+        )
+
+    def _definition(self, name: str, value: float | str, unit: str | None) -> DefinitionKeys:
+        if unit and not isinstance(value, str):
+            raise InputError(f"simulate.truth.{name}: write it as an expression in constants that have units")
+        return DefinitionKeys(value=str(value), unit=unit)
+
+    def notes(self) -> list[str]:
+        notes = [
+            f"{name} = {value:g}, its prior's median: no true value is stated"
+            for name, value in self.scalars.items()
+            if name not in self.settings.truth
+        ]
+        if self.solves:
+            model = self._solver[0]
+            notes.append(f"fields from the {model.kind} model")
+            if model.size and model.kind not in ("external", "mantle"):
+                notes.append("whatever the equations and the truth leave open is one draw from its prior")
+            if self.problem.mantle and (self.problem.mantle.plates or self.problem.mantle.sites):
+                notes.append("only [[data]] is simulated: the plates and sites under [mantle] stay as measured")
+        return notes
+
+
+def _taken(constants: dict[str, ConstantKeys], names: Sequence[str], experiment: str) -> dict[str, ConstantKeys]:
+    """Remove an experiment's own from `constants`, and give them under their plain names."""
+    return {name: constants.pop(f"{name}_{experiment}") for name in names if f"{name}_{experiment}" in constants}

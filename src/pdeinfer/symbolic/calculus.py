@@ -1,0 +1,171 @@
+"""Derivatives and values of expressions. Every walk visits a shared subtree once."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from pdeinfer.symbolic.algebra import ONE, ZERO, add, apply, call, divide, multiply, negative, power, subtract
+from pdeinfer.symbolic.expression import Call, Coordinate, Derivative, Expression, Field, Function, Leaf, Number
+
+
+def children(node: Expression) -> tuple[Expression, ...]:
+    if isinstance(node, Call):
+        return node.arguments
+    return (node.operand,) if isinstance(node, Derivative) else ()
+
+
+def nodes(*expressions: Expression) -> Iterator[Expression]:
+    """Each distinct node once, after its children."""
+    seen: set[Expression] = set()
+    stack = [(expression, False) for expression in reversed(expressions)]
+    while stack:
+        node, ready = stack.pop()
+        if ready:
+            yield node
+        elif node not in seen:
+            seen.add(node)
+            stack.append((node, True))
+            stack.extend((child, False) for child in reversed(children(node)))
+
+
+def leaves(expression: Expression) -> frozenset[Leaf]:
+    """The symbols that the value depends on, with every derivative pushed into their `axes`."""
+    return frozenset(node for node in nodes(expand(expression)) if not isinstance(node, Number | Call | Derivative))
+
+
+def depth(expression: Expression) -> int:
+    depths: dict[Expression, int] = {}
+    for node in nodes(expression):
+        depths[node] = 1 + max((depths[child] for child in children(node)), default=0)
+    return depths[expression]
+
+
+def has_point_source(expression: Expression) -> bool:
+    return any(isinstance(node, Call) and node.name == "delta" for node in nodes(expression))
+
+
+def substitute(expression: Expression, replacements: Mapping[Any, Expression]) -> Expression:
+    """Put expressions in place of nodes, and simplify. Derivatives stay as they were written."""
+    return _rebuilt(expression, replacements, Derivative)
+
+
+@lru_cache(maxsize=1024)
+def expand(expression: Expression) -> Expression:
+    """The same value with no `Derivative` left."""
+    return _rebuilt(expression, {}, _along)
+
+
+def _rebuilt(
+    expression: Expression, replacements: Mapping[Any, Expression], derive: Callable[[Expression, str], Expression]
+) -> Expression:
+    done: dict[Expression, Expression] = {}
+    for node in nodes(expression):
+        if node in replacements:
+            done[node] = replacements[node]
+        elif isinstance(node, Call):
+            done[node] = call(node.name, *(done[argument] for argument in node.arguments))
+        elif isinstance(node, Derivative):
+            operand = done[node.operand]
+            done[node] = ZERO if isinstance(operand, Number) else derive(operand, node.axis)
+        else:
+            done[node] = node
+    return done[expression]
+
+
+def differentiate(expression: Expression, leaf: Leaf) -> Expression:
+    """The partial derivative in one symbol, all others (the same field's other derivatives too) held fixed."""
+    return _chain_rule(expand(expression), lambda symbol: ONE if symbol == leaf else ZERO)
+
+
+def _along(expression: Expression, axis: str) -> Expression:
+    def slope(symbol: Expression) -> Expression:
+        if isinstance(symbol, Field | Function):
+            return type(symbol)(symbol.name, tuple(sorted((*symbol.axes, axis))))
+        return ONE if symbol == Coordinate(axis) else ZERO
+
+    return _chain_rule(expression, slope)
+
+
+def _chain_rule(expression: Expression, slope: Callable[[Expression], Expression]) -> Expression:
+    slopes: dict[Expression, Expression] = {}
+    for node in nodes(expression):
+        if isinstance(node, Call):
+            inner = [slopes[argument] for argument in node.arguments]
+            slopes[node] = ZERO if all(each == ZERO for each in inner) else _slope_of_call(node, inner)
+        else:
+            slopes[node] = slope(node)
+    return slopes[expression]
+
+
+def _slope_of_call(node: Call, slopes: Sequence[Expression]) -> Expression:
+    a, b, da, db = node.arguments[0], node.arguments[-1], slopes[0], slopes[-1]
+    match node.name:
+        case "add" | "subtract" | "negative":
+            return call(node.name, *slopes)
+        case "multiply":
+            return add(multiply(da, b), multiply(a, db))
+        case "divide":
+            return divide(subtract(da, multiply(node, db)), b)
+        case "power":
+            by_base = multiply(b, call("power", a, subtract(b, ONE)), da)
+            return add(by_base, ZERO if db == ZERO else multiply(node, call("log", a), db))
+        case "where":
+            return call("where", a, slopes[1], db)
+        case "minimum" | "maximum":
+            return call("where", call("less" if node.name == "minimum" else "greater", a, b), da, db)
+        case "arctan2":
+            return divide(subtract(multiply(b, da), multiply(a, db)), add(power(a, 2), power(b, 2)))
+        case "mod":
+            return subtract(da, multiply(call("floor", divide(a, b)), db))
+        case "delta":
+            raise ValueError("a point source cannot be differentiated")
+    return ZERO if node.name in STEPS else multiply(_SLOPES[node.name](a, node), da)
+
+
+# Piecewise constant calls.
+STEPS = frozenset({"less", "less_equal", "greater", "greater_equal", "logical_and", "logical_or", "sign", "floor"})
+
+# The derivative of y = f(x), from x and y.
+_SLOPES: dict[str, Callable[[Expression, Expression], Expression]] = {
+    "sin": lambda x, y: call("cos", x),
+    "cos": lambda x, y: negative(call("sin", x)),
+    "tan": lambda x, y: add(ONE, power(y, 2)),
+    "arcsin": lambda x, y: power(subtract(ONE, power(x, 2)), -0.5),
+    "arccos": lambda x, y: negative(power(subtract(ONE, power(x, 2)), -0.5)),
+    "arctan": lambda x, y: divide(ONE, add(ONE, power(x, 2))),
+    "sinh": lambda x, y: call("cosh", x),
+    "cosh": lambda x, y: call("sinh", x),
+    "tanh": lambda x, y: subtract(ONE, power(y, 2)),
+    "arcsinh": lambda x, y: power(add(power(x, 2), ONE), -0.5),
+    "arccosh": lambda x, y: power(subtract(power(x, 2), ONE), -0.5),
+    "arctanh": lambda x, y: divide(ONE, subtract(ONE, power(x, 2))),
+    "exp": lambda x, y: y,
+    "log": lambda x, y: divide(ONE, x),
+    "log10": lambda x, y: divide(Number(1 / math.log(10)), x),
+    "sqrt": lambda x, y: divide(Number(0.5), y),
+    "abs": lambda x, y: call("sign", x),
+    "erf": lambda x, y: multiply(Number(2 / math.sqrt(math.pi)), call("exp", negative(power(x, 2)))),
+    "erfc": lambda x, y: multiply(Number(-2 / math.sqrt(math.pi)), call("exp", negative(power(x, 2)))),
+    "exp1": lambda x, y: negative(divide(call("exp", negative(x)), x)),
+}
+
+
+def evaluate(expression: Expression, lookup: Callable[[Any], Any], xp: Any = np) -> Any:
+    """The value, given each leaf's. `xp` is NumPy or jax.numpy. It is a Python float if no array enters it."""
+    return evaluate_all([expression], lookup, xp)[0]
+
+
+def evaluate_all(expressions: Sequence[Expression], lookup: Callable[[Any], Any], xp: Any = np) -> list[Any]:
+    """Like `evaluate`, computing only once what the expressions share."""
+    expanded = [expand(expression) for expression in expressions]
+    values: dict[Expression, Any] = {}
+    with np.errstate(all="ignore"):  # the branch that `where` drops may be undefined; other NaNs reach the caller
+        for node in nodes(*expanded):
+            if isinstance(node, Call):
+                values[node] = apply(node.name, [values[argument] for argument in node.arguments], xp)
+            else:
+                values[node] = float(node.value) if isinstance(node, Number) else lookup(node)
+    return [values[expression] for expression in expanded]
