@@ -4,7 +4,7 @@ import pytest
 import pdeinfer
 from pdeinfer.errors import InputError
 from pdeinfer.problem.problem import Problem
-from pdeinfer.problem.units import magnitude
+from pdeinfer.problem.units import magnitude, parse_unit
 
 
 @pytest.mark.parametrize(
@@ -143,3 +143,22 @@ def test_the_posterior_does_not_depend_on_the_units(model):
     assert first["mean"] == pytest.approx(2, abs=3 * first["sd"])
     assert second["mean"] * 1e9 == pytest.approx(first["mean"], abs=0.15 * first["sd"])
     assert second["sd"] * 1e9 == pytest.approx(first["sd"], rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("spellings", "target", "expected"),
+    [
+        ("deg K|degK|degrees_K|°K|degree_Kelvin|Kelvin|degrees Kelvin", "K", 1),
+        ("degrees_Celsius|degree_C|Deg C|Celsius|degrees centigrade|oC|*C|℃|° C", "K", 274.15),
+        ("degrees_Fahrenheit|deg_F|℉", "degC", -155 / 9),
+        ("degrees_north|degree_E|degreesN", "degree", 1),
+        ("min.|Minutes|MINUTES", "s", 60),
+        ("kg.m-2.s-1|kg m**-2 s**-1|kg·m⁻²·s⁻¹", "g/m^2/s", 1000),
+        ("Percent|1e-2|10^-2|pct", "1", 0.01),
+        ("1e-3 m|10**-3 Meters|1E-03 metres", "mm", 1),
+        ("mH2O", "Pa", 9806.65),
+    ],
+)
+def test_the_spellings_of_agencies_and_loggers(spellings, target, expected):
+    for text in spellings.split("|"):
+        assert parse_unit(text).convert(1.0, parse_unit(target)) == pytest.approx(expected), text

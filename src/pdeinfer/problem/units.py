@@ -15,7 +15,21 @@ type Powers = tuple[tuple[str, float], ...]
 CACHE_VARIABLE = "PDEINFER_UNITS_CACHE_DIR"
 _QUANTITY = re.compile(r"\s*([-+]?(?:(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?|inf(?:inity)?\b))\s*(.*)", re.DOTALL)
 _EXPONENT = re.compile(r"\^\s*(?:[-+]?\d{1,2}(?:\.\d+)?|\([-+]?\d{1,2}(?:\.\d+)?(?:/[1-9])?\))(?!\s*[\^\d.])")
-_SUPERSCRIPTS = str.maketrans("⁻⁰¹²³⁴⁵⁶⁷⁸⁹", "-0123456789")
+_SYMBOLS = str.maketrans("⁻⁰¹²³⁴⁵⁶⁷⁸⁹\u2212º˚·⋅", "-0123456789-°°**") | {ord("℃"): "°C", ord("℉"): "°F"}
+_DEGREES = r"(?i)(?:\bdeg(?:rees?|s|\.)?|°|^[o*])[ _]?"
+_SPELLINGS: tuple[tuple[str, Any], ...] = (  # those of UDUNITS and of people, and then Pint's
+    (_DEGREES + r"(?:c|celsius|centigrade)\b|\bcentigrade\b", "degC"),
+    (_DEGREES + r"f(?:ahrenheit)?\b", "degF"),
+    (_DEGREES + r"k(?:elvin)?\b", "K"),
+    (r"(?i)\bdegrees?_?(?:north|east|true|[net])\b", "degree"),
+    (r"^(?:1[eE]|10\^)\+?(-?)0*(\d\d?)(?![\d.])", r"ten^\1\2"),
+    (r"(?<=[^\W\d])\.(?=\s|/|$)", ""),  # min.
+    (r"([^\W\d](?:\^?-?\d)?)\.(?=[^\W\d])", r"\1*"),  # kg.m-2.s-1
+    (r"[A-Z][A-Za-z]{3,}", lambda word: word[0] if word[0] in _registry() else word[0].lower()),  # Percent
+    (r"^/", "1/"),
+    (r"(?<=[^\W\d])(-?\d+)(?![\w.])", r"^\1"),
+)
+_FURTHER_UNITS = ("cell = count", "ten = 10", "cfs = foot^3 / s", "pct = percent")
 
 
 @dataclass(frozen=True)
@@ -125,7 +139,8 @@ def _registry() -> Any:
         registry: Any = pint.UnitRegistry(cache_folder=os.environ.get(CACHE_VARIABLE))
     except Exception:  # a cache that is damaged, or that cannot be written
         registry = pint.UnitRegistry()
-    registry.define("cell = count")
+    for definition in _FURTHER_UNITS:
+        registry.define(definition)
     return registry
 
 
@@ -138,7 +153,7 @@ def _definition(name: str) -> tuple[float, Powers]:
 
 @lru_cache(maxsize=1024)
 def parse_unit(text: str | None) -> Unit:
-    """Reads m^2/s, m**2/s, m2 s-1, m²/s, W/(m K), 1/hour, degC and %."""
+    """The unit in a text such as m^2/s, m2 s-1, m²/s, W/(m K), 1/hour, degC, %, degrees_Celsius or 1e-3 m."""
     text = (text or "").strip()
     if text in ("", "1", "-", "dimensionless"):
         return PURE
@@ -161,9 +176,9 @@ def _interval(name: str) -> str:
 def _pint_powers(text: str) -> list[tuple[str, float]]:
     from pint import UndefinedUnitError
 
-    plain = text.translate(_SUPERSCRIPTS).replace("**", "^").replace("º", "°").replace("℃", "°C")
-    plain = re.sub(r"(?i)(?:\bdeg(?:rees?|\.)?|°)[ _]?([cf])\b", lambda match: f"deg{match[1].upper()}", plain)
-    plain = re.sub(r"(?<=[^\W\d])(-?\d+)(?![\w.])", r"^\1", re.sub(r"^/", "1/", plain))
+    plain = text[:81].translate(_SYMBOLS).replace("**", "^")
+    for spelling, meaning in _SPELLINGS:
+        plain = re.sub(spelling, meaning, plain)
     # Pint does arithmetic on any number in a unit, and would never finish 9^9^9.
     if len(text) > 80 or re.search(r"\^|(?<![^\W\d])\d", re.sub(r"^1\s*/", "", _EXPONENT.sub("", plain))):
         raise InputError(f"{shorten(text)} is not a unit; write it like m^3/day or W/(m K)")
