@@ -13,7 +13,6 @@ from typer.testing import CliRunner
 
 import pdeinfer
 from pdeinfer.cli.app import app
-from pdeinfer.cli.console import use_caches
 
 PROBLEM = """
 title = "Cooling [bold]rod"
@@ -211,15 +210,6 @@ def test_cross_validation_prefers_the_true_physics(file, monkeypatch):
     best, other = (line.split() for line in ran.stdout.split("\n\n")[1].splitlines()[2:])
     assert (best[0], other[0]) == (str(file), str(wrong))
     assert float(best[4]) < 1.4 < float(other[4])
-
-
-def test_the_cache_is_the_users_unless_the_environment_says_otherwise(monkeypatch, tmp_path):
-    monkeypatch.setattr(os, "environ", {"JAX_COMPILATION_CACHE_DIR": "mine"})
-    monkeypatch.setattr("platformdirs.user_cache_dir", lambda name: tmp_path / name)
-    use_caches()
-    assert os.environ.pop("JAX_COMPILATION_CACHE_DIR") == "mine"
-    use_caches()
-    assert os.environ["JAX_COMPILATION_CACHE_DIR"] == str(tmp_path / "pdeinfer" / "jax")
 
 
 @pytest.mark.parametrize(

@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 
 from pdeinfer.engines.approximate import eki, laplace, vi
-from pdeinfer.engines.approximate.importance import pareto_k, weigh
+from pdeinfer.engines.approximate.importance import Weighted, pareto_k, pareto_limit, weigh
 from pdeinfer.engines.execution.run import Run
 from pdeinfer.engines.optimise import map as map_engine
 from pdeinfer.errors import InputError
+from pdeinfer.posterior.adam import Adam
 from pdeinfer.problem.settings import EngineSettings
 from pdeinfer.problem.statement import Prior
 
@@ -39,6 +40,26 @@ def test_pareto_k_is_the_tail_shape_and_agrees_with_arviz(shape):
     log_weights = -shape * np.log(np.random.default_rng(0).random(100_000))
     assert pareto_k(log_weights) == pytest.approx(shape, abs=0.1)
     assert pareto_k(log_weights) == pytest.approx(float(array_stats.psislw(-log_weights)[1]), abs=0.01)
+
+
+def test_the_limit_of_pareto_k_falls_with_few_draws(toy):
+    assert [pareto_limit(draws) for draws in (0, 100, 1000, 10_000)] == pytest.approx([0, 1 / 2, 2 / 3, 0.7])
+    posterior = toy.linear(3, 2, 0.1).posterior
+    for count, passes in (100, False), (4000, True):
+        log_weights = -0.62 * np.log((np.arange(count) + 0.5) / count)
+        weighted = Weighted(posterior, np.random.default_rng(0).normal(size=(count, posterior.size)), log_weights, 0.5)
+        assert 0.5 < weighted.pareto_k < 0.7 and weighted.passes(Run(0, ess=1)) == passes
+
+
+def test_adam_is_that_of_optax():
+    import optax
+
+    reference = optax.scale_by_adam(b2=0.99, eps=0.1)
+    adam, state = Adam(mean=0.0, square=0.0, steps=0), reference.init(np.zeros(3))
+    for gradient in np.random.default_rng(0).normal(size=(20, 3)):
+        adam, change = adam.step(gradient, decay=0.99, epsilon=0.1)
+        expected, state = reference.update(gradient, state)
+        np.testing.assert_allclose(change, expected, rtol=1e-5)
 
 
 @every_approximation

@@ -7,8 +7,10 @@ from concurrent.futures import BrokenExecutor
 
 import typer
 
+from pdeinfer import ranks
+from pdeinfer.caches import use_caches
 from pdeinfer.cli import commands, studies
-from pdeinfer.cli.console import say, use_caches
+from pdeinfer.cli.console import say
 from pdeinfer.cli.status import Status
 from pdeinfer.errors import InferenceError, InputError
 
@@ -27,6 +29,7 @@ def _with_status(command: Callable[..., Status]) -> Callable[..., None]:
     @functools.wraps(command)
     def wrapped(**arguments: object) -> None:
         try:
+            ranks.join_command()
             status = command(**arguments)
         except (InputError, InferenceError, OSError, MemoryError, BrokenExecutor) as error:
             say(f"error: {str(error) or 'out of memory'}", stderr=True)

@@ -1,4 +1,4 @@
-"""What every command shares: where it prints, its progress bar, its workers and its caches."""
+"""What every command shares: where it prints, its progress bar and its workers."""
 
 import multiprocessing
 import os
@@ -7,16 +7,13 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager
 from typing import Any
 
-import platformdirs
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
 from pdeinfer import ranks
-from pdeinfer.problem import units
 from pdeinfer.results.report.terminal import printable, table
 from pdeinfer.results.summary import answer
 
@@ -104,14 +101,3 @@ def _follow_parent() -> None:
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=watch, daemon=True).start()
-
-
-def use_caches() -> None:
-    """Through the environment, which is read when JAX or Pint is first needed, and which worker processes inherit."""
-    for variable, name in (("JAX_COMPILATION_CACHE_DIR", "jax"), (units.CACHE_VARIABLE, "units")):
-        with suppress(OSError):  # without a place to write, everything is made afresh
-            if variable not in os.environ:
-                folder = Path(platformdirs.user_cache_dir("pdeinfer")) / name
-                folder.mkdir(parents=True, exist_ok=True)
-                os.environ[variable] = str(folder)
-    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")

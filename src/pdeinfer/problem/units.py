@@ -7,12 +7,12 @@ from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, lru_cache
 from typing import Any
 
+from pdeinfer.caches import UNITS_VARIABLE
 from pdeinfer.errors import InputError
 from pdeinfer.problem.messages import nearest, shorten
 
 type Powers = tuple[tuple[str, float], ...]
 
-CACHE_VARIABLE = "PDEINFER_UNITS_CACHE_DIR"
 _QUANTITY = re.compile(r"\s*([-+]?(?:(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?|inf(?:inity)?\b))\s*(.*)", re.DOTALL)
 _EXPONENT = re.compile(r"\^\s*(?:[-+]?\d{1,2}(?:\.\d+)?|\([-+]?\d{1,2}(?:\.\d+)?(?:/[1-9])?\))(?!\s*[\^\d.])")
 _SYMBOLS = str.maketrans("⁻⁰¹²³⁴⁵⁶⁷⁸⁹\u2212º˚·⋅", "-0123456789-°°**") | {ord("℃"): "°C", ord("℉"): "°F"}
@@ -136,7 +136,7 @@ def _registry() -> Any:
     import pint
 
     try:  # reading Pint's definitions afresh takes a quarter of a second
-        registry: Any = pint.UnitRegistry(cache_folder=os.environ.get(CACHE_VARIABLE))
+        registry: Any = pint.UnitRegistry(cache_folder=os.environ.get(UNITS_VARIABLE))
     except Exception:  # a cache that is damaged, or that cannot be written
         registry = pint.UnitRegistry()
     for definition in _FURTHER_UNITS:

@@ -7,7 +7,6 @@ from importlib.util import find_spec
 
 import numpy as np
 import scipy.sparse as sp
-from mpi4py import MPI
 from scipy.sparse.linalg import splu
 
 from .boundary import Constraints
@@ -55,7 +54,7 @@ class CoarseSolver:
         if comm.rank >= workers:
             return
         if with_petsc:
-            self._solve = _gamg(rows, smooth, _team(comm.py2f(), workers))
+            self._solve = _gamg(rows, smooth, comm if workers == comm.size else _team(comm.py2f(), workers))
         else:
             self._solve = _factor(rows, _dissection(nodes.forest, places)) if factorise else _pyamg(rows, smooth)
 
@@ -124,7 +123,9 @@ def _gather_rows(
 @cache
 def _team(handle: int, workers: int) -> Comm:
     """The first ranks of a communicator. It is made once, because MPI has few communicators to give."""
-    comm = Comm(MPI.Comm.f2py(handle))
+    from mpi4py import MPI
+
+    comm = MPI.Intracomm(MPI.Comm.f2py(handle))
     return comm.Create_group(comm.group.Incl(range(workers)))
 
 
@@ -174,11 +175,13 @@ def _pyamg(blocks: sp.bsr_array, smooth: np.ndarray) -> Solve:
 def _gamg(blocks: sp.bsr_array, smooth: np.ndarray, comm: Comm) -> Solve:
     from petsc4py import PETSc
 
+    smooth = _orthonormal(comm, smooth.T)
+    comm = comm if comm.size > 1 else PETSc.COMM_SELF
     matrix = blocks.tocsr()
     csr = (matrix.indptr.astype(PETSc.IntType), matrix.indices.astype(PETSc.IntType), matrix.data)
     operator = PETSc.Mat().createAIJ((matrix.shape, matrix.shape), bsize=blocks.blocksize[0], csr=csr, comm=comm)
     operator.setOption(PETSc.Mat.Option.SPD, True)
-    modes = [PETSc.Vec().createWithArray(row.copy(), comm=comm) for row in _orthonormal(comm, smooth.T)]
+    modes = [PETSc.Vec().createWithArray(row.copy(), comm=comm) for row in smooth]
     operator.setNearNullSpace(PETSc.NullSpace().create(vectors=modes, comm=comm))
     PETSc.Options("stokes_coarse_")["pc_gamg_threshold"] = 0.01
     cycle = PETSc.PC().create(comm)

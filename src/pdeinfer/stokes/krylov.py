@@ -1,8 +1,9 @@
 """Flexible GMRES, with convergence judged on the true residual."""
 
-import numba
 import numpy as np
 from scipy.linalg import solve_triangular
+
+from pdeinfer import caches
 
 from . import threads
 from .multigrid import Map
@@ -13,7 +14,7 @@ from .status import Status
 _BLOCK = 8192  # entries of a vector that stay in cache while the basis streams past
 
 
-@numba.njit(cache=True, nogil=True, fastmath={"contract", "reassoc"})
+@caches.jit(fastmath={"contract", "reassoc"})
 def _overlaps(first: int, last: int, sums: np.ndarray, basis: np.ndarray, vector: np.ndarray) -> None:
     """The products of the leading rows of `basis` with `vector`, and with the last of those rows."""
     count = sums.shape[1]

@@ -6,7 +6,6 @@ from functools import partial
 from typing import Literal, get_args
 
 import numpy as np
-from mpi4py import MPI
 
 from . import memory
 from .krylov import FlexibleGMRES
@@ -105,7 +104,7 @@ class LinearSolver:
         space, dtype = self.space, self.preconditioner.dtype
         basis = dtype if rtol >= SINGLE_PRECISION_RTOL else "float64"
         room = min(KRYLOV_BYTES, memory.free(space.comm) / 2) / max(space.owned, 1)
-        room, sizes = total(space.comm, room, MPI.MIN), [np.dtype(kind).itemsize for kind in (basis, dtype)]
+        room, sizes = total(space.comm, room, "MIN"), [np.dtype(kind).itemsize for kind in (basis, dtype)]
         # In double precision the preconditioner is linear, so its results can be recomputed to put off a restart.
         keep = dtype == "float32" or room / sum(sizes) >= LONGEST_RESTART / 2
         restart = min(limit, int(np.clip(room / sum(sizes[: 1 + keep]), memory.SHORTEST_RESTART, LONGEST_RESTART)))

@@ -1,9 +1,9 @@
 """Refuses work that cannot fit in memory, before any of it is allocated."""
 
 import math
+import platform
 
-import psutil
-from mpi4py import MPI
+from pdeinfer.memory import available_bytes
 
 from .parallel import Comm, anywhere
 
@@ -20,8 +20,8 @@ def unknowns(cells: int, dim: int, degree: int) -> int:
 
 def free(comm: Comm) -> float:
     """This rank's share of the bytes that are free on its machine."""
-    machines = comm.allgather(MPI.Get_processor_name())
-    return psutil.virtual_memory().available / machines.count(machines[comm.rank])
+    machines = comm.allgather(platform.node())
+    return available_bytes() / machines.count(machines[comm.rank])
 
 
 def require(comm: Comm, cells: int, dim: int, degree: int) -> None:

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from functools import cached_property
 
 import numpy as np
-from mpi4py import MPI
 from numpy.typing import ArrayLike
 
+from pdeinfer import ranks
 from pdeinfer.reference import cube
 
 from . import memory
@@ -20,10 +20,11 @@ from .parallel import Comm, anywhere
 class Mesh:
     """The domain's cells, each halved `refinements` times. Arrays over cells cover this rank's cells only."""
 
-    def __init__(self, domain: Domain, refinements: int = 0, *, comm: Comm = MPI.COMM_WORLD) -> None:
+    def __init__(self, domain: Domain, refinements: int = 0, *, comm: Comm | None = None) -> None:
         if not isinstance(refinements, int | np.integer) or not 0 <= refinements <= 30:
             raise ValueError(f"refinements must be a whole number from 0 to 30, not {refinements}")
-        self.domain, self.dim, self.comm = domain, domain.dim, comm
+        self.domain, self.dim = domain, domain.dim
+        self.comm = comm = ranks.world() if comm is None else comm
         depth = domain.base_level + int(refinements)
         memory.require(comm, domain.patches * int(domain.roots.prod(dtype=object)) << self.dim * depth, self.dim, 2)
         self._share(Forest.uniform(domain, depth))

@@ -3,7 +3,6 @@
 import logging
 
 import numpy as np
-from mpi4py import MPI
 
 from .linear import LinearSolver, Options
 from .operators import Operator
@@ -92,9 +91,7 @@ class Newton:
         if self.options.linearisation == "stress-velocity":
             self._update_stress(operator, step, length)
         self.flow, self.material, self.cold = self.flow + length * step, material, False
-        change, speed = (
-            total(self.space.comm, np.abs(self.space.split(x)[1]).max(), MPI.MAX) for x in (step, self.flow)
-        )
+        change, speed = (total(self.space.comm, np.abs(self.space.split(x)[1]).max(), "MAX") for x in (step, self.flow))
         self.settled = change <= self.options.rtol**0.5 * speed
         return None
 

@@ -1,17 +1,19 @@
-"""Communication between ranks. One rank takes the same path as many."""
+"""Communication between ranks."""
 
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
-from mpi4py import MPI
 
-Comm = MPI.Intracomm
+from pdeinfer.ranks import Comm
 
 
-def total(comm: Comm, values: Any, op: MPI.Op = MPI.SUM) -> Any:
+def total(comm: Comm, values: Any, op: Literal["SUM", "MIN", "MAX"] = "SUM") -> Any:
     """The sum, or another reduction, of a number or an array over the ranks."""
     result = np.array(values, dtype=float, order="C")
-    comm.Allreduce(MPI.IN_PLACE, result, op)
+    if comm.size > 1:
+        from mpi4py import MPI
+
+        comm.Allreduce(MPI.IN_PLACE, result, getattr(MPI, op))
     return result[()]
 
 
@@ -22,7 +24,7 @@ def anywhere(comm: Comm, flags: Any) -> bool:
 
 def span(comm: Comm, values: np.ndarray) -> tuple[float, float]:
     """The least and the greatest value over all ranks."""
-    negated, greatest = total(comm, [-values.min(), values.max()], MPI.MAX)
+    negated, greatest = total(comm, [-values.min(), values.max()], "MAX")
     return -float(negated), float(greatest)
 
 
@@ -45,6 +47,8 @@ class Route:
         return result
 
     def _swap(self, rows: np.ndarray, sent: np.ndarray, received: np.ndarray) -> np.ndarray:
+        if self.comm.size == 1:
+            return rows
         result = np.empty((received.sum(), *rows.shape[1:]), dtype=rows.dtype)
         width = int(np.prod(rows.shape[1:]))
         self.comm.Alltoallv([np.ascontiguousarray(rows), sent * width], [result, received * width])
@@ -90,4 +94,5 @@ class Halo:
     def _exchange(self, outgoing: dict[int, np.ndarray], incoming: dict[int, np.ndarray]) -> None:
         requests = [self.comm.Irecv(buffer, rank) for rank, buffer in incoming.items()]
         requests += [self.comm.Isend(buffer, rank) for rank, buffer in outgoing.items()]
-        MPI.Request.Waitall(requests)
+        for request in requests:
+            request.Wait()

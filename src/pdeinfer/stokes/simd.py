@@ -19,6 +19,8 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
+from pdeinfer.caches import jit
+
 VECTOR_BYTES = 64
 _INDEX, _LANE = ir.IntType(64), ir.IntType(32)
 _GROUP = 4  # components moved by one load or store
@@ -190,4 +192,4 @@ def compiled(program: Callable[..., None], dtype: str, **options: Any) -> Callab
 
     # The name selects the cache file and the linker symbol, which must both differ between recipes.
     kernel.__qualname__ = f"{program.__name__}_{hashlib.sha256(recipe.encode() + _source_digest()).hexdigest()[:16]}"
-    return numba.njit(cache=True, nogil=True)(kernel)
+    return jit()(kernel)

@@ -9,9 +9,11 @@ import numba
 import numpy as np
 import scipy.sparse as sp
 
+from pdeinfer import caches
+
 from . import threads
 
-jit = numba.njit(cache=True, nogil=True, fastmath={"contract"}, error_model="numpy")
+jit = caches.jit(fastmath={"contract"}, error_model="numpy")
 Array = np.ndarray
 _u = numba.uint64  # unsigned indices need no test for wrapping round
 

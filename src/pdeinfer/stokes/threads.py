@@ -8,10 +8,11 @@ from typing import Any
 
 import numba
 import numpy as np
-from mpi4py import MPI
+
+from pdeinfer import ranks
 
 # Under mpiexec the ranks already fill the cores, unless the user says otherwise.
-_ALONE = MPI.COMM_WORLD.size == 1 or "NUMBA_NUM_THREADS" in os.environ
+_ALONE = not ranks.launched() or "NUMBA_NUM_THREADS" in os.environ
 COUNT: int = numba.config.NUMBA_NUM_THREADS if _ALONE else 1  # type: ignore[attr-defined]
 # Fewer array entries than this do not repay waking a thread.
 GRAIN = 100_000

@@ -13,7 +13,6 @@ from pdeinfer.posterior.checks import Check
 from pdeinfer.posterior.model import Costly
 from pdeinfer.posterior.posterior import Posterior
 
-PARETO_LIMIT = 0.7
 _COMFORTABLE_K = 0.5  # nearer the limit, the estimate is confirmed on more draws
 _PILOT = 256
 _FEWEST = 1024  # for a usable Pareto fit
@@ -78,11 +77,12 @@ class Weighted:
 
     def checks(self, run: Run) -> list[Check]:
         count, failed = len(self.latents), int(np.isneginf(self.log_weights).sum())
+        limit = pareto_limit(count)
         return [
             Check(
                 "importance weights",
-                bool(self.pareto_k < PARETO_LIMIT and self.resampled_ess >= run.ess and not self.interrupted),
-                f"Pareto k {self.pareto_k:.2f} (limit {PARETO_LIMIT}); "
+                bool(self.pareto_k < limit and self.resampled_ess >= run.ess and not self.interrupted),
+                f"Pareto k {self.pareto_k:.2f} (limit {limit:.2f}); "
                 f"weighted ESS {self.ess:.0f} of {count} draws, and {self.resampled_ess:.0f} once resampled "
                 f"(needs {run.ess})",
                 "The time ran out. Raise --max-time." if run.out_of_time else _ADVICE,
@@ -168,6 +168,11 @@ def effective_size(log_weights: np.ndarray) -> float:
         return 0.0
     weights = np.exp(log_weights - top)
     return float(weights.sum() ** 2 / (weights @ weights))
+
+
+def pareto_limit(draws: int) -> float:
+    """The Pareto k above which so many draws are unreliable: the PSIS threshold of Vehtari and others (2024)."""
+    return min(1 - 1 / float(np.log10(max(draws, 10))), 0.7)
 
 
 def pareto_k(log_weights: np.ndarray) -> float:

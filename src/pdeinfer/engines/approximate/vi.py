@@ -11,6 +11,7 @@ from pdeinfer.engines.approximate.variational import Frame, Variational
 from pdeinfer.engines.execution.run import Draws, Run
 from pdeinfer.engines.optimise import modes
 from pdeinfer.errors import InputError
+from pdeinfer.posterior.adam import Adam
 from pdeinfer.posterior.checks import Check
 from pdeinfer.posterior.gaussian.low_rank import laplace
 from pdeinfer.posterior.model import Array
@@ -67,7 +68,8 @@ class _Ascent:
     interrupted: bool = False
 
     def __post_init__(self) -> None:
-        self.parameters, self.average, self.momentum, self.power = np.zeros((4, self.frame.parameter_count))
+        self.parameters, self.average = np.zeros((2, self.frame.parameter_count))
+        self.adam = Adam(mean=0.0, square=0.0, steps=0)
 
     @property
     def settled(self) -> bool:
@@ -102,10 +104,9 @@ class _Ascent:
         if not solved.any():
             return -np.inf
         gradient = member.gradient(white[solved], slopes[solved])
-        self.momentum += 0.1 * (gradient - self.momentum)
-        self.power += max(0.01, 1 / self.steps) * (gradient**2 - self.power)
         # In the frame's units a gradient far below 1 means that the parameter is right, and must not be blown up.
-        self.parameters = self.parameters - self.rate * self.momentum / (np.sqrt(self.power) + 0.1)
+        self.adam, change = self.adam.step(gradient, decay=0.99, epsilon=0.1)
+        self.parameters = self.parameters - self.rate * change
         return float(np.mean(np.sum(white[solved] ** 2, axis=1) / 2 - potentials[solved]) + member.log_volume)
 
 

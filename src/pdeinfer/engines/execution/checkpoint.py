@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from pdeinfer import ranks
 from pdeinfer.posterior.journal import digest
 
 FORMAT = 1
@@ -31,6 +32,8 @@ class Checkpoint:
         return time.monotonic() - self._written >= max(self.every, PATIENCE * self._took)
 
     def save(self, key: str, arrays: Mapping[str, np.ndarray]) -> None:
+        if not ranks.is_first():
+            return
         started, partial = time.monotonic(), self.path.with_name(f"{self.path.name}.partial")
         self.path.parent.mkdir(parents=True, exist_ok=True)
         try:

@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 from numba import njit
 
+from pdeinfer.caches import jit
 from pdeinfer.models.elements.discretisation.esdirk import Timeline
 from pdeinfer.models.elements.lanes import LANES, aligned, less_product, load, product, quotient, store, zero_like
 
@@ -74,7 +75,7 @@ def _narrowed(array: np.ndarray) -> np.ndarray:
     return array[..., 0] if array.shape[-1] == 1 else array
 
 
-_compiled = njit(cache=True, nogil=True, error_model="numpy")
+_compiled = jit(error_model="numpy")
 
 
 @_compiled

@@ -10,6 +10,7 @@ from numba import njit, types
 from numba.extending import get_cython_function_address
 from scipy import sparse
 
+from pdeinfer.caches import jit
 from pdeinfer.models.elements.dissection import Tree
 from pdeinfer.models.elements.lanes import LANES, aligned, less_product, load, product, store
 
@@ -57,10 +58,10 @@ class Frontal:
 
 # Room for what BLAS takes by address: six sizes, the letters N and T, and the numbers -1, 0 and 1.
 _ARGUMENTS = np.concatenate([np.array([0] * 6 + [*b"NT"], np.int32), np.array([-1.0, 0.0, 1.0]).view(np.int32)])
-_compiled = njit(cache=True, nogil=True, error_model="numpy", fastmath={"contract", "reassoc"})
+_compiled = jit(error_model="numpy", fastmath={"contract", "reassoc"})
 
 
-@njit("void(i4[::1], i8, i8, i8, i8, b1, u8, i8, u8, i8, i8, u8, i8)", cache=True)
+@jit("void(i4[::1], i8, i8, i8, i8, b1, u8, i8, u8, i8, i8, u8, i8)")
 def _multiply(room, rows, columns, inner, alpha, transposed, a, lda, b, ldb, beta, c, ldc):  # type: ignore[no-untyped-def]
     """c = alpha op(a) b + beta c, for row-major matrices given by their addresses; alpha and beta are -1, 0 or 1."""
     if rows and columns and inner:

@@ -3,8 +3,8 @@
 from typing import Any
 
 import numpy as np
-from numba import njit
 
+from pdeinfer.caches import jit
 from pdeinfer.models.elements.lanes import LANES, aligned, less_product, load, product, store, zero_like
 
 
@@ -19,7 +19,7 @@ def times(matrix: Any, columns: np.ndarray) -> np.ndarray:
     return result[0]
 
 
-@njit(cache=True, nogil=True)
+@jit()
 def _multiply(starts, indices, weights, source, result, by_rows):  # type: ignore[no-untyped-def]
     for i in range(len(starts) - 1):
         for lane in range(0, source.shape[2], LANES):

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
-from mpi4py import MPI
 
+from pdeinfer import ranks
 from pdeinfer.errors import InputError
 from pdeinfer.models.mantle.structure import PLATE_THICKNESS, Structure
 from pdeinfer.problem.earth.earth import Earth
@@ -55,7 +55,7 @@ def require_memory(earth: Earth, scale: float) -> None:
     in_cores = boundaries * sizes.core * min(sizes.depth, sizes.width) / sizes.finest**geometry.dim
     cells = max(surface * PLATE_THICKNESS / sizes.plates**geometry.dim, in_cores) / scale**geometry.dim
     with refusing():
-        memory.require(MPI.COMM_WORLD, int(cells), geometry.dim, 2)
+        memory.require(ranks.world(), int(cells), geometry.dim, 2)
 
 
 def _domain(earth: Earth) -> Annulus | Shell:

@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-from mpi4py import MPI
 
 from pdeinfer.models.mantle.flow import Solved
 from pdeinfer.models.mantle.observations import MM_PER_YEAR
@@ -46,7 +45,7 @@ def arrays(solved: Solved) -> dict[str, np.ndarray]:
 def facts(solved: Solved) -> dict[str, Any]:
     stokes, plates = solved.mantle.stokes, solved.mantle.earth.plates
     in_cores = (solved.mantle.medium.gap == 0).any(axis=1)
-    widest = total(stokes.mesh.comm, stokes.mesh.sizes[in_cores].max(initial=0), MPI.MAX)
+    widest = total(stokes.mesh.comm, stokes.mesh.sizes[in_cores].max(initial=0), "MAX")
     mesh = {
         "cells": stokes.mesh.cell_count,
         "stokes_unknowns": stokes.unknowns,

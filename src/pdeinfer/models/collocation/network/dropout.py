@@ -6,19 +6,20 @@ from typing import NamedTuple, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
 from pdeinfer.models.collocation.basis.sites import Parameters, table_sites
 from pdeinfer.models.collocation.layers.architecture import Architecture
 from pdeinfer.models.collocation.network.free import Network, Rows
 from pdeinfer.models.collocation.network.training import Equations
+from pdeinfer.posterior.adam import Adam
 from pdeinfer.posterior.likelihood.noise import Noise
 from pdeinfer.posterior.model import Array
 from pdeinfer.posterior.posterior import Posterior
 
 BLOCKS, BLOCK_STEPS = 25, 10  # of one compiled call; each block ends with a draw
 _TOLERANCE = 0.01  # of an exact equation, as a share of the residual of a prior draw
-_ADAM = optax.scale_by_adam()
+
+type _State = tuple[Array, Adam]  # the parameters, and the optimiser's moments
 
 
 class _Loss(NamedTuple):
@@ -60,7 +61,7 @@ def training(posterior: Posterior, rate: float, steps: int, rng: np.random.Gener
     has_prior[posterior.unknowns.size : network.size] = 0.0
     loss = jax.device_put(jax.tree.map(_single, _Loss(rows, posterior.noise, weight, units, source, has_prior)))
     parameters = _single(start * rng.standard_normal(len(start)))
-    state = parameters, _ADAM.init(parameters)
+    state = parameters, Adam(mean=np.zeros_like(parameters), square=np.zeros_like(parameters), steps=np.float32(0))
     for done in range(0, steps, BLOCKS * BLOCK_STEPS):
         kept = (rng.random((BLOCKS, BLOCK_STEPS, source.max() + 1)) >= rate) / (1 - rate)
         kept[..., 0] = 1.0
@@ -70,13 +71,13 @@ def training(posterior: Posterior, rate: float, steps: int, rng: np.random.Gener
 
 
 @jax.jit
-def _train(loss: _Loss, state: tuple[Array, Array], kept: Array, learning_rate: Array) -> tuple[Array, Array]:
-    def step(state: tuple[Array, Array], kept: Array) -> tuple[tuple[Array, Array], None]:
+def _train(loss: _Loss, state: _State, kept: Array, learning_rate: Array) -> tuple[_State, Array]:
+    def step(state: _State, kept: Array) -> tuple[_State, None]:
         gradient = jax.grad(loss.__call__)(state[0], kept)
-        change, moments = _ADAM.update(jnp.nan_to_num(gradient, posinf=0.0, neginf=0.0), state[1])
-        return (state[0] - learning_rate * change, moments), None
+        adam, change = state[1].step(jnp.nan_to_num(gradient, posinf=0.0, neginf=0.0))
+        return (state[0] - learning_rate * change, adam), None
 
-    def block(state: tuple[Array, Array], kept: Array) -> tuple[tuple[Array, Array], Array]:
+    def block(state: _State, kept: Array) -> tuple[_State, Array]:
         following = jax.lax.scan(step, state, kept)[0]
         return following, loss.latent(state[0], kept[0])
 

@@ -6,8 +6,7 @@ serves every problem.
 
 import math
 
-from numba import njit
-
+from pdeinfer.caches import jit
 from pdeinfer.models.elements.banded import factor_bands, solve_bands
 from pdeinfer.models.elements.discretisation.esdirk import STAGES
 from pdeinfer.models.elements.lanes import LANES, less_product, load, product, quotient, store, zero_like
@@ -18,7 +17,7 @@ OPERATIONS = (
     *("minimum", "maximum", "less", "less_equal", "greater", "greater_equal", "where"),
 )
 _ITERATIONS = 12
-_compiled = njit(cache=True, nogil=True, error_model="numpy")
+_compiled = jit(error_model="numpy")
 
 
 @_compiled
