@@ -10,7 +10,6 @@ import pytest
 import pdeinfer
 from pdeinfer.models.elements.discretisation.grading import graded, singular_vertices
 from pdeinfer.models.elements.discretisation.spaces import Unstructured
-from pdeinfer.models.elements.facets import facets_of
 from pdeinfer.models.elements.form.weak import weak_form
 from pdeinfer.posterior.model import Request
 
@@ -77,7 +76,7 @@ def test_layers_surround_the_inner_corner_and_keep_the_mesh_whole(l_shape, dimen
     for name, facets in stated.boundaries.items():
         assert volumes(mesh, mesh.boundaries[name]).sum() == pytest.approx(volumes(stated, facets).sum())
     # A hanging vertex would leave facets with one cell that belong to no side.
-    assert len(facets_of(mesh).outer) == sum(map(len, mesh.boundaries.values()))
+    assert len(mesh.outer_facets) == sum(map(len, mesh.boundaries.values()))
 
 
 @pytest.mark.parametrize("dimension", [2, 3])

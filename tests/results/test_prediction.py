@@ -3,8 +3,6 @@ import pytest
 from scipy import stats
 
 from pdeinfer.errors import InputError
-from pdeinfer.problem.statement import Mesh
-from pdeinfer.results.predict.quadrature import _on_mesh
 
 
 def scalars(result, draws):
@@ -124,23 +122,3 @@ def test_undefined_draws_are_counted(line):
 def test_bad_questions_are_refused_by_name(line, question, message):
     with pytest.raises(InputError, match=f"(?s)predict.bad.*{message}"):
         line.ask({"bad": question})
-
-
-CUBE = np.array([[0, 0, 0], [1, 0, 0], [1, 1, 0], [0, 1, 0], [0, 0, 1], [1, 0, 1], [1, 1, 1], [0, 1, 1]], float)
-
-
-@pytest.mark.parametrize(
-    ("points", "cells", "side", "integral"),
-    [
-        (CUBE[:4, :2], [[0, 1, 2], [0, 2, 3]], None, 1 / 6),
-        (CUBE[:4, :2], [[0, 1, 2, 3]], None, 1 / 6),
-        (CUBE[:4, :2], [[0, 1, 2, 3]], [[2, 3]], 1 / 3),
-        (CUBE, [range(8)], None, 1 / 6),
-        (CUBE, [range(8)], [[2, 3, 7, 6]], 1 / 3),
-        (CUBE, [[0, 1, 3, 4]], None, 2 / 720),
-    ],
-)
-def test_mesh_rules_integrate_a_cubic(points, cells, side, integral):
-    mesh = Mesh(points, "", np.array(cells), {"side": np.array(side)}, {})
-    rule = _on_mesh(mesh, side and "side", list("xyz"[: points.shape[1]]), 1, False)
-    assert rule.weights @ (rule.coordinates["x"] ** 2 * rule.coordinates["y"]) == pytest.approx(integral)

@@ -5,7 +5,7 @@ from hypothesis import strategies as some
 from scipy.spatial import KDTree
 
 from pdeinfer import stokes as st
-from pdeinfer.reference import cube
+from pdeinfer.mesh import cube
 from pdeinfer.stokes import threads
 from pdeinfer.stokes.nodes import Nodes
 

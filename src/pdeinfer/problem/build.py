@@ -133,6 +133,7 @@ class Builder:
             for name in domain.names:
                 self._claim(name, "domain")
         self.scope.domain = domain
+        self.notes += [f"domain.mesh: {note}" for note in self.files.kept.get("mesh", {}).get("notes", ())]
 
     def _experiment(self, title: str, keys: ExperimentKeys) -> _Experiment:
         with at("experiments"):

@@ -2,14 +2,16 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
+import numpy as np
+
 from pdeinfer.errors import InputError
-from pdeinfer.problem.domain import side_named
+from pdeinfer.problem.domain import first_outside, side_named
 from pdeinfer.problem.keys import InitialKeys
 from pdeinfer.problem.language.scope import Scope
 from pdeinfer.problem.messages import at, shorten
 from pdeinfer.problem.statement import Domain, Equation, Side
 from pdeinfer.symbolic.algebra import ZERO, subtract
-from pdeinfer.symbolic.calculus import differentiate, has_point_source, leaves, nodes, substitute
+from pdeinfer.symbolic.calculus import differentiate, evaluate, has_point_source, leaves, nodes, substitute
 from pdeinfer.symbolic.expression import Call, Expression, Field, Parameter
 
 
@@ -37,7 +39,7 @@ def _other_sides(domain: Domain, named: Sequence[str]) -> list[Side]:
     if domain.mesh is None:  # r = 0 is the axis of symmetry, and no boundary
         return [side for side in others if side.axis != "r" or side.upper or domain.axes[0].low > 0]
     # A mesh's groups may overlap, and no facet is to get two conditions.
-    facets = {name: set(map(frozenset, each.tolist())) for name, each in domain.mesh.boundaries.items()}
+    facets = {name: set(domain.mesh.facet_numbers(each).tolist()) for name, each in domain.mesh.boundaries.items()}
     covered, sides = set().union(*(facets[name] for name in named)), []
     for side in sorted(others, key=lambda side: len(facets[side.name])):
         if facets[side.name].isdisjoint(covered):
@@ -68,12 +70,27 @@ def _equations(text: str, place: str, scope: Scope, side: Side | None = None, in
             if has_point_source(residual):
                 if side or initial:
                     raise InputError("a point source belongs under equations")
-                _require_linear_sources(residual)
+                sources = [node for node in nodes(residual) if isinstance(node, Call) and node.name == "delta"]
+                _require_linear_sources(residual, sources)
+                _require_sources_inside(sources, scope)
     return [Equation(left, right, text, place, side, initial) for left, right in pairs]
 
 
-def _require_linear_sources(residual: Expression) -> None:
-    sources = [node for node in nodes(residual) if isinstance(node, Call) and node.name == "delta"]
+def _require_sources_inside(sources: Sequence[Call], scope: Scope) -> None:
+    """Of those whose position is known."""
+    domain, constants = scope.domain, {Parameter(name): value for name, value in scope.constants.items()}
+    known = [each.arguments for each in sources if all(leaves(part) <= constants.keys() for part in each.arguments)]
+    start = [axis.low for axis in domain.axes if axis.name == "t"]
+    points = np.array([[*(evaluate(part, constants.get) for part in position), *start] for position in known], float)
+    if not np.isfinite(points).all():
+        raise InputError("the position of a point source is not a finite number")
+    if known and (fault := first_outside(domain, points)):
+        raise InputError(f"a point source lies outside the domain: {fault[1]}")
+    if known and domain.names[0] == "r" and not points[:, 0].all():
+        raise InputError("a point source cannot lie on the axis r = 0; start r at its radius, with a flux there")
+
+
+def _require_linear_sources(residual: Expression, sources: Sequence[Call]) -> None:
     stand_ins = {source: Parameter(f" {index}") for index, source in enumerate(sources)}
     plain = substitute(residual, stand_ins)
     for stand_in in stand_ins.values():

@@ -6,8 +6,9 @@ from dataclasses import replace
 import numpy as np
 
 from pdeinfer.errors import InputError
-from pdeinfer.problem import mesh as meshes
-from pdeinfer.problem.files import Files
+from pdeinfer.mesh.mesh import Mesh
+from pdeinfer.problem import limits
+from pdeinfer.problem.files import Arrays, Files
 from pdeinfer.problem.keys import DomainKeys
 from pdeinfer.problem.language.names import amount
 from pdeinfer.problem.language.scope import Scope
@@ -17,10 +18,11 @@ from pdeinfer.problem.tables.dates import is_date, parse_date, seconds_between
 from pdeinfer.problem.units import PURE, parse_unit
 
 _SPACES = ("", "x", "y", "z", "xy", "xz", "yz", "xyz", "r", "rz")
+_SLACK = 0.1  # of a cell's size: a point on a curved boundary lies beyond the straight facets
 
 
 def build_domain(keys: DomainKeys, scope: Scope, files: Files) -> Domain:
-    """`scope` holds the constants, which may stand in an axis's ends."""
+    """The domain that `keys` state. `scope` holds the constants, which may stand in an axis's ends."""
     axes = []
     for name in "rxyzt":
         if getattr(keys, name) is not None:
@@ -32,8 +34,8 @@ def build_domain(keys: DomainKeys, scope: Scope, files: Files) -> Domain:
             raise InputError("r is the radius about an axis, and goes only with z and t")
         if keys.start is not None and keys.t is None:
             raise InputError("start is the date of t = 0, and there is no t")
-        if keys.mesh is None and (keys.unit is not None or keys.coordinates is not None):
-            raise InputError('unit and coordinates describe a mesh; write an axis as x = ["0 m", "1 m"]')
+        if keys.mesh is None and (keys.unit, keys.coordinates, keys.fuse) != (None, None, None):
+            raise InputError('unit, coordinates and fuse describe a mesh; write an axis as x = ["0 m", "1 m"]')
         if keys.mesh is not None and (space or keys.periodic):
             raise InputError(f"a mesh gives the extent in space, so leave out {space[0].name if space else 'periodic'}")
     if keys.mesh is not None:
@@ -90,8 +92,16 @@ def _box_sides(axes: list[Axis]) -> tuple[Side, ...]:
 
 
 def _mesh_domain(keys: DomainKeys, file: str, time: list[Axis], files: Files) -> Domain:
-    mesh = meshes.from_arrays(files.once("mesh", lambda: meshes.read(files.path(file, data=False))))
-    count = mesh.points.shape[1]
+    def read() -> Arrays:
+        from pdeinfer.mesh.reading import read_mesh
+
+        path = files.path(file, data=False)
+        limits.require(path.stat().st_size, limits.MESH_BYTES, "bytes")
+        mesh, notes = read_mesh(path, fuse=keys.fuse)
+        return mesh.to_arrays() | {"notes": np.array(notes, dtype=str)}
+
+    mesh = Mesh.from_arrays(files.once("mesh", read))
+    count = mesh.dimension
     names = keys.coordinates or list("xyz"[:count])
     if len(names) != count or "".join(names) not in _SPACES:
         choices = (" ".join(space) for space in _SPACES if len(space) == count)
@@ -105,16 +115,20 @@ def _mesh_domain(keys: DomainKeys, file: str, time: list[Axis], files: Files) ->
 
 
 def side_named(domain: Domain, name: str) -> Side:
+    """The side of the domain's boundary that has this name."""
     for side in domain.sides:
         if side.name == name:
             return side
     for side in _box_sides([replace(axis, periodic=False) for axis in domain.axes]):
         if side.name == name and domain.mesh is None:
             raise InputError(f"{side.axis} is periodic, so there is no side {name!r}")
+    if domain.mesh is not None and name in domain.mesh.sides:
+        raise InputError(f"{name!r} lies inside the mesh, and is no boundary; fuse = false keeps a seam open")
     raise no_such("side", name, [side.name for side in domain.sides])
 
 
 def side_position(domain: Domain, side: Side) -> float:
+    """Where a box's side lies on its axis."""
     axis = domain.axes[domain.names.index(side.axis or "")]
     return axis.high if side.upper else axis.low
 
@@ -135,16 +149,18 @@ def first_outside(domain: Domain, points: np.ndarray, side: Side | None = None) 
         if len(wrong := np.flatnonzero((values < low - 2e-6 * size) | (values > high + 2e-6 * size))):
             unit = f" {axis.unit}" if axis.unit else ""
             return int(wrong[0]), f"{axis.name} = {values[wrong[0]]:.9g}{unit} is {place}{unit}"
-    if domain.mesh is not None:
-        space = points[:, : domain.mesh.points.shape[1]]
-        index = meshes.first_outside(domain.mesh, space, side.name if side else None)
-        if index is not None:
+    if (mesh := domain.mesh) is not None:
+        space, first = np.unique(points[:, : mesh.dimension], axis=0, return_index=True)
+        outside = mesh.locate_on(space, mesh.boundaries[side.name])[1] if side else mesh.locate(space).outside
+        if len(wrong := first[outside > _SLACK]):
             place = f"on the side {side.name}" if side else "in the mesh"
-            return index, f"the point ({listing(f'{each:g}' for each in space[index])}) is not {place}"
+            point = listing(f"{each:.9g}" for each in points[wrong.min(), : mesh.dimension])
+            return int(wrong.min()), f"the point ({point}) is not {place}"
     return None
 
 
 def clipped(domain: Domain, points: np.ndarray) -> np.ndarray:
+    """The points, moved into the axes' ranges."""
     if domain.names[:1] == ("lon",):
         points = np.column_stack([(points[:, 0] + 180) % 360 - 180, points[:, 1]])
     return np.clip(points, [axis.low for axis in domain.axes], [axis.high for axis in domain.axes])

@@ -105,6 +105,7 @@ class DomainKeys(Section):
     mesh: Text | None = None
     coordinates: Texts | None = None  # the names of the mesh's coordinates
     unit: str | None = None  # of the mesh's coordinates
+    fuse: bool | None = None  # whether the mesh's nodes that coincide are one; by default where two parts meet
 
 
 class SelectionKeys(Section):

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from pdeinfer.mesh.mesh import Mesh
 from pdeinfer.symbolic.expression import Expression
 from pdeinfer.symbolic.inputs import Input
 
@@ -28,15 +29,6 @@ class Side:
     name: str
     axis: str | None = None  # None for a mesh's named group
     upper: bool = False
-
-
-@dataclass(frozen=True, eq=False)
-class Mesh:
-    points: np.ndarray  # (vertices, space axes), in the axes' units
-    cell_type: str  # meshio's name
-    cells: np.ndarray
-    boundaries: Mapping[str, np.ndarray]  # name -> the vertices of each facet
-    regions: Mapping[str, np.ndarray]  # name -> cell indices
 
 
 @dataclass(frozen=True, eq=False)

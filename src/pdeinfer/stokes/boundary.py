@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pdeinfer.reference import cube
+from pdeinfer.mesh import cube
 
 from .domains import Domain
 from .fields import Field, sample

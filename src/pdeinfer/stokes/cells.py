@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from pdeinfer.reference import cube
+from pdeinfer.mesh import cube
 
 from . import kernels, simd, sparse, threads
 from .nodes import Nodes

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pdeinfer.reference import cube
+from pdeinfer.mesh import cube
 
 from .cells import invert
 from .domains import Domain

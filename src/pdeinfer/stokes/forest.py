@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from pdeinfer.reference.cube import lattice
+from pdeinfer.mesh.cube import lattice
 
 from .domains import Domain
 

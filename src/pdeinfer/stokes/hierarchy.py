@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 import scipy.sparse as sp
 
-from pdeinfer.reference import cube
+from pdeinfer.mesh import cube
 
 from .cells import Batches, Quadrature
 from .nodes import Nodes

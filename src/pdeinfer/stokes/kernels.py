@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pdeinfer.reference import cube
+from pdeinfer.mesh import cube
 
 from .simd import Array, Emitter, Value
 

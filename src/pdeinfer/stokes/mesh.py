@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from pdeinfer import ranks
-from pdeinfer.reference import cube
+from pdeinfer.mesh import cube
 
 from . import memory
 from .domains import Domain

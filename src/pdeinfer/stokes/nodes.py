@@ -5,7 +5,7 @@ from functools import cached_property
 import numpy as np
 import scipy.sparse as sp
 
-from pdeinfer.reference import cube
+from pdeinfer.mesh import cube
 
 from .forest import Forest
 from .parallel import Comm, Halo, elect_owners

@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 
-from pdeinfer.reference import cube
+from pdeinfer.mesh import cube
 
 from .fields import Field, sample
 from .solution import Solution

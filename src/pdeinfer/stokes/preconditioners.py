@@ -4,7 +4,7 @@ import copy
 
 import numpy as np
 
-from pdeinfer.reference import cube
+from pdeinfer.mesh import cube
 
 from .coarse import CoarseSolver
 from .multigrid import viscous_cycle

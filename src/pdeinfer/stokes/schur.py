@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 import scipy.sparse as sp
 
-from pdeinfer.reference import cube
+from pdeinfer.mesh import cube
 
 from .boundary import Constraints, NoSlip, Traction, Velocity, sides_with
 from .cells import pack

@@ -6,7 +6,7 @@ from itertools import combinations
 
 import numpy as np
 
-from pdeinfer.reference import cube
+from pdeinfer.mesh import cube
 
 from . import kernels
 from .boundary import Condition, Constraints, Traction, sides_with

@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
+from pdeinfer.mesh import simplex
 from pdeinfer.models.elements.correction import Corrected
 from pdeinfer.models.elements.discretisation.resolution import Resolution
 from pdeinfer.models.elements.form.breakpoints import spans
@@ -18,7 +19,6 @@ from pdeinfer.posterior.likelihood.noise import Noise
 from pdeinfer.posterior.model import Request
 from pdeinfer.posterior.posterior import Posterior
 from pdeinfer.problem.statement import Statement
-from pdeinfer.reference import simplex
 
 SAFETY = 1.5  # the error over the difference, if one refinement gains no more than a factor of three
 _FIELD_PROBES, _FUNCTION_PROBES, _MOST_CELLS = 400, 24, 256
@@ -123,8 +123,7 @@ class Fit:
         model = self.model
         points = _probes(np.array(list(spans(model.statement).values())), _FIELD_PROBES)
         if mesh := model.statement.domain.mesh:  # just outside it, polynomials of two orders would part ways
-            cells = mesh.points[simplex.pieces(mesh.cells, len(model.axes))]
-            points[:, : len(model.axes)] = simplex.scattered(cells, _FIELD_PROBES)
+            points[:, : len(model.axes)] = simplex.scattered(mesh.simplices(), _FIELD_PROBES)
         return points
 
     def _fields(self, model: Elements, latent: np.ndarray) -> list[np.ndarray]:

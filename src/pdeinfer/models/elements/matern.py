@@ -12,8 +12,8 @@ import numpy as np
 from scipy import sparse
 
 from pdeinfer.errors import InputError
+from pdeinfer.mesh.cube import lagrange
 from pdeinfer.problem.statement import Unknown
-from pdeinfer.reference.cube import lagrange
 
 _PADDING, _GROWTH = 2.5, 1.5  # in correlation lengths; from one cell to the next
 _CELLS_PER_LENGTH = 4

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from pdeinfer.errors import InputError
+from pdeinfer.mesh.mesh import Mesh
 from pdeinfer.models.elements.banded import Banded
 from pdeinfer.models.elements.discretisation.assembly import Assembly
 from pdeinfer.models.elements.discretisation.coefficients import TRAJECTORY
@@ -36,7 +37,6 @@ from pdeinfer.models.elements.solvers.tape import can_march
 from pdeinfer.posterior.checks import Check
 from pdeinfer.posterior.model import Linearization, Product, Request
 from pdeinfer.problem.settings.elements import ElementsSettings
-from pdeinfer.problem.statement import Mesh
 
 # By the number of space axes.
 MOST_DOFS = (100, 200_000, 1_500_000, 300_000)

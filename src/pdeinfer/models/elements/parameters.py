@@ -10,11 +10,12 @@ from collections.abc import Callable, Mapping
 import numpy as np
 from scipy import sparse
 
+from pdeinfer.mesh.mesh import Mesh
 from pdeinfer.models.elements.form.breakpoints import spans
 from pdeinfer.models.elements.matern import Matern
 from pdeinfer.posterior.prior.scalars import Unknowns
 from pdeinfer.posterior.prior.transforms import Transform
-from pdeinfer.problem.statement import Mesh, Statement, Unknown
+from pdeinfer.problem.statement import Statement, Unknown
 
 type Variables = dict[str, np.ndarray]  # each shaped (entries, 1 or stages, lanes)
 

@@ -7,16 +7,16 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from pdeinfer.errors import InferenceError, InputError
+from pdeinfer.mesh.mesh import Mesh
 from pdeinfer.models.elements.accuracy import SAFETY, Error, Fit
 from pdeinfer.models.elements.discretisation.resolution import Resolution
-from pdeinfer.models.elements.facets import corners_of
 from pdeinfer.models.elements.interpolant import MOST_LATENTS, RADIUS
 from pdeinfer.models.elements.matern import Matern
 from pdeinfer.models.elements.model import FEW_DRAWS, Elements
 from pdeinfer.posterior.checks import Check
 from pdeinfer.posterior.likelihood.noise import Noise
 from pdeinfer.posterior.model import Model
-from pdeinfer.problem.statement import Mesh, Statement
+from pdeinfer.problem.statement import Statement
 from pdeinfer.progress import Progress
 
 LIMIT, FIELD_LIMIT = 0.1, 0.01  # of `Error.shift` and of `Error.field`
@@ -49,7 +49,7 @@ def _affordable(model: Elements) -> bool:
 
 def _entries(model: Elements, mesh: Mesh) -> int:
     """Of the basis at the quadrature points, which takes most of the memory at a high order."""
-    element = replace(corners_of(mesh)[0], order=model.order)
+    element = replace(mesh.element, order=model.order)
     return len(mesh.cells) * (model.order + 1) ** element.dimension * len(element.lattice)
 
 

@@ -4,33 +4,39 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pdeinfer.mesh import cube
 from pdeinfer.problem.domain import side_position
 from pdeinfer.problem.questions import Query, is_swept
-from pdeinfer.problem.statement import Mesh, Statement
-from pdeinfer.reference import cube, simplex
+from pdeinfer.problem.statement import Statement
 
 ORDER = 4  # Gauss points in a panel
 FIRST_PANELS = {1: 16, 2: 4}  # by the number of coordinates; 2 beyond these
 
 
 class Rule(NamedTuple):
+    """A quadrature rule: points by coordinate, and their weights."""
+
     coordinates: dict[str, np.ndarray]
     weights: np.ndarray
     shape: tuple[int, ...] = ()  # where the points form a grid
 
     def times(self, other: "Rule") -> "Rule":
+        """The tensor product with a rule in other coordinates."""
         mine = {axis: np.repeat(at, len(other.weights)) for axis, at in self.coordinates.items()}
         theirs = {axis: np.tile(at, len(self.weights)) for axis, at in other.coordinates.items()}
         return Rule(mine | theirs, np.outer(self.weights, other.weights).ravel())
 
 
 def rule_of(statement: Statement, query: Query, level: int) -> Rule:
+    """The rule over the query's ranges or side, at this level of refinement."""
     domain, side = statement.domain, query.side
     space = [axis for axis in domain.names if axis != "t"]
     extreme = query.question.reduction in ("max", "min")
     rule, ranges = Rule({}, np.ones(1)), dict(query.ranges)
     if domain.mesh is not None and all(axis in ranges and axis not in query.question.over for axis in space):
-        rule = _on_mesh(domain.mesh, side.name if side else None, space, level, extreme)
+        facets = domain.mesh.boundaries[side.name] if side else None
+        points, weights = domain.mesh.quadrature(2 ** (level + 1), facets, with_ends=extreme)
+        rule = Rule(dict(zip(space, points.T, strict=True)), weights)
         ranges = {axis: extent for axis, extent in ranges.items() if axis not in space}
     elif side is not None and side.axis is not None:
         rule = Rule({side.axis: np.array([side_position(domain, side)])}, np.ones(1))
@@ -52,13 +58,3 @@ def _on_interval(axis: str, low: float, high: float, panels: int, with_ends: boo
     edges, (nodes, weights) = divide(low, high, panels + 1), cube.gauss(ORDER)
     widths = np.diff(edges)[:, None]
     return Rule({axis: (edges[:-1, None] + widths * nodes).ravel()}, (widths * weights).ravel())
-
-
-def _on_mesh(mesh: Mesh, boundary: str | None, space: list[str], level: int, with_ends: bool) -> Rule:
-    dimension, count = len(space) - (boundary is not None), 2 ** (level + 1)
-    corners = mesh.points[simplex.pieces(mesh.cells if boundary is None else mesh.boundaries[boundary], dimension)]
-    nodes, weights = simplex.gauss(count, dimension)
-    if with_ends:  # whose weights mean nothing
-        nodes = simplex.collapsed(cube.lattice(count, dimension) / (count - 1))
-    points = (corners[:, :1] + nodes @ (corners[:, 1:] - corners[:, :1])).reshape(-1, len(space))
-    return Rule(dict(zip(space, points.T, strict=True)), np.outer(simplex.sizes(corners), weights).ravel())

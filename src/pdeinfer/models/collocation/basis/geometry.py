@@ -1,4 +1,4 @@
-"""Quadrature points inside a domain and on its sides, and outward normals."""
+"""Quadrature points inside a domain and on its sides."""
 
 import math
 from collections.abc import Sequence
@@ -7,8 +7,9 @@ from functools import lru_cache
 import numpy as np
 from scipy import special
 
-from pdeinfer.problem.statement import Axis, Domain, Mesh, Side
-from pdeinfer.reference import simplex
+from pdeinfer.mesh import simplex
+from pdeinfer.mesh.mesh import Mesh
+from pdeinfer.problem.statement import Axis, Domain, Side
 
 
 def quadrature(
@@ -26,7 +27,7 @@ def quadrature(
             on_side = side is not None and side.axis == axis.name
             rules.append(_point(axis.high if side.upper else axis.low) if side and on_side else _line_rule(axis, count))
         elif index == 0:
-            rules.append(_scatter(domain.mesh, counts[: domain.mesh.points.shape[1]], side))
+            rules.append(_scatter(domain.mesh, counts[: domain.mesh.dimension], side))
     points, weights = np.empty((1, 0)), np.ones(1)
     for at, share in rules:
         points = np.hstack([np.repeat(points, len(at), axis=0), np.tile(at.reshape(len(at), -1), (len(points), 1))])
@@ -57,31 +58,6 @@ def _point(position: float) -> tuple[np.ndarray, np.ndarray]:
 
 def _scatter(mesh: Mesh, counts: Sequence[int], side: Side | None) -> tuple[np.ndarray, np.ndarray]:
     """Points spread evenly over the cells or over one side's facets."""
-    dimension = len(counts) - (side is not None)
-    corners = mesh.points[simplex.pieces(mesh.cells if side is None else mesh.boundaries[side.name], dimension)]
+    corners = mesh.simplices(mesh.boundaries[side.name] if side else None)
     count = 2 * math.prod(counts) if side is None else 8 * math.prod(sorted(counts)[1:])
     return simplex.scattered(corners, count), np.full(count, 1 / count)
-
-
-def normals(mesh: Mesh, side: Side, points: np.ndarray) -> np.ndarray:
-    """The outward normal of the facet nearest to each point."""
-    from scipy.sparse import csr_array
-    from scipy.spatial import KDTree
-
-    dimension = mesh.points.shape[1]
-    facets = simplex.pieces(mesh.boundaries[side.name], dimension - 1)
-    corners = mesh.points[facets]
-    normal = np.linalg.svd(corners[:, 1:] - corners[:, :1])[2][:, -1]
-
-    def incidence(vertices: np.ndarray) -> csr_array:
-        rows = np.repeat(np.arange(len(vertices)), vertices.shape[1])
-        return csr_array((np.ones(vertices.size), (rows, vertices.ravel())), shape=(len(vertices), len(mesh.points)))
-
-    owner = (incidence(facets) @ incidence(mesh.cells).T).argmax(axis=1)
-    outward = corners.mean(axis=1) - mesh.points[mesh.cells[np.ravel(owner)]].mean(axis=1)
-    normal *= np.sign(np.sum(normal * outward, axis=1, keepdims=True))
-    # Of the facets whose centres are near, the one in whose plane the point lies.
-    at = points[:, :dimension]
-    near = KDTree(corners.mean(axis=1)).query(at, k=list(range(1, min(len(facets), 6) + 1)))[1]
-    gaps = np.abs(np.einsum("pkx,pkx->pk", at[:, None] - corners[near, 0], normal[near]))
-    return normal[near[np.arange(len(at)), np.argmin(gaps, axis=1)]]

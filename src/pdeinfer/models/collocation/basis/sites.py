@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from jax.tree import static
 
-from pdeinfer.models.collocation.basis.geometry import normals
 from pdeinfer.posterior.model import Array, Request
 from pdeinfer.posterior.prior.scalars import Unknowns
 from pdeinfer.posterior.prior.transforms import namespace
@@ -153,5 +152,6 @@ def _known_values(statement: Statement, leaf: Leaf, points: np.ndarray, side: Si
         case Function(name, axes):
             return interpolate(statement.inputs[name], axes, dict(zip(domain.names, points.T, strict=True)))
         case Normal(axis) if domain.mesh is not None and side is not None:
-            return normals(domain.mesh, side, points)[:, domain.names.index(axis)]
+            normals = domain.mesh.normals_at(points[:, : domain.mesh.dimension], domain.mesh.boundaries[side.name])
+            return normals[:, domain.names.index(axis)]
     raise ValueError(f"{leaf} has no value here")

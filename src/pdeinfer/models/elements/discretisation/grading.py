@@ -8,9 +8,9 @@ from functools import lru_cache
 
 import numpy as np
 
-from pdeinfer.models.elements.facets import vertex_tags
+from pdeinfer.mesh.mesh import Mesh
+from pdeinfer.mesh.refinement import cut_edges
 from pdeinfer.models.elements.form.weak import Form
-from pdeinfer.problem.statement import Mesh
 
 _SHRINK = 0.25  # the width of a layer, as a share of the one around it
 _FIRST_LAYERS = 2  # more gain nothing at order two
@@ -42,7 +42,8 @@ def singular_vertices(form: Form) -> np.ndarray:
     mesh = form.statement.domain.mesh
     if mesh is None or mesh.cell_type not in ("triangle", "tetra"):
         return np.zeros(0, int)
-    tags, width = vertex_tags(mesh), mesh.points.shape[1] - 1
+    tags = mesh.vertex_keys
+    width = mesh.dimension - 1
     subsets = list(itertools.combinations(range(width + 1), width))
     ridges = {name: facets[:, subsets].reshape(-1, width) for name, facets in mesh.boundaries.items()}
     listed = np.concatenate(list(ridges.values()))
@@ -79,30 +80,4 @@ def _with_layer(mesh: Mesh, corners: np.ndarray) -> Mesh:
     singular = np.isin(np.arange(len(mesh.points)), corners)
     ends = mesh.cells[:, list(itertools.permutations(range(mesh.cells.shape[1]), 2))].reshape(-1, 2)
     edges = np.unique(ends[singular[ends[:, 0]] & ~singular[ends[:, 1]]], axis=0)
-    near, far = mesh.points[edges.T]
-    cells, parents = _split(mesh.cells, edges, len(mesh.points))
-    return Mesh(
-        np.vstack([mesh.points, near + _SHRINK * (far - near)]),
-        mesh.cell_type,
-        cells,
-        {name: _split(facets, edges, len(mesh.points))[0] for name, facets in mesh.boundaries.items()},
-        {name: np.flatnonzero(np.isin(parents, members)) for name, members in mesh.regions.items()},
-    )
-
-
-def _split(simplices: np.ndarray, edges: np.ndarray, vertices: int) -> tuple[np.ndarray, np.ndarray]:
-    """The pieces and their parents, when sorted edge k gets the vertex `vertices + k`.
-
-    Every simplex takes its edges in that same order, so neighbours cut the facet between them alike.
-    """
-    scale, parents = vertices + len(edges), np.arange(len(simplices))
-    keys, pairs = edges @ [scale, 1], np.array(list(itertools.permutations(range(simplices.shape[1]), 2)))
-    while True:
-        own = simplices[:, pairs] @ [scale, 1]
-        numbers = np.where(np.isin(own, keys), np.searchsorted(keys, own), len(keys))
-        cut = np.flatnonzero(numbers.min(axis=1) < len(keys))
-        if not len(cut):
-            return simplices, parents
-        ends, new = pairs[numbers[cut].argmin(axis=1)], vertices + numbers[cut].min(axis=1)
-        simplices, parents = np.vstack([simplices, simplices[cut]]), np.append(parents, parents[cut])
-        simplices[cut, ends[:, 0]], simplices[np.arange(-len(cut), 0), ends[:, 1]] = new, new
+    return cut_edges(mesh, edges, share=_SHRINK)

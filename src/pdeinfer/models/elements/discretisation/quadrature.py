@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from scipy import sparse
 
-from pdeinfer.models.elements.discretisation.spaces import Space
+from pdeinfer.mesh.element import Element
+from pdeinfer.models.elements.discretisation.spaces import Space, Unstructured
 from pdeinfer.problem.statement import Side
-from pdeinfer.reference.element import Element
 
 _NODE = Element(0, 1)
 
@@ -103,19 +103,10 @@ def at_points(space: Space, points: np.ndarray, side: Side | None = None) -> Pat
     cells, reference = space.locate(points)
     patch = _patch(space, cells, np.nan_to_num(reference[None], nan=0.5), np.ones((1, 1)))
     radii = points[None, :, space.axes.index("r")] if "r" in space.axes else np.ones((1, 1))
-    normals = _nearest_normals(space, points, side) if side and side.axis is None else None
+    normals = None
+    if side and isinstance(space, Unstructured):
+        normals = space.mesh.normals_at(points, space.mesh.boundaries[side.name])[None]
     return replace(patch, reference=reference[None], coordinates=points[None], weights=radii, normals=normals)
-
-
-def _nearest_normals(space: Space, points: np.ndarray, side: Side) -> np.ndarray:
-    from scipy.spatial import KDTree
-
-    patches = list(on_sides(space, [side]))
-    centres = np.concatenate([patch.coordinates.mean(axis=0) for patch in patches])
-    normals = np.concatenate([patch.normals.mean(axis=0) for patch in patches if patch.normals is not None])
-    distances, nearest = KDTree(centres).query(points, range(1, min(4, len(centres)) + 1))
-    heights = np.abs(np.sum((points[:, None] - centres[nearest]) * normals[nearest], axis=-1))
-    return normals[nearest[np.arange(len(points)), np.argmin(heights + 0.1 * distances, axis=1)]][None]
 
 
 def _by_facet(space: Space, sides: Sequence[Side]) -> Iterator[tuple[int, np.ndarray]]:

@@ -1,21 +1,18 @@
 """Continuous piecewise polynomials on a box or on a mesh: where the nodes are, and in which cell a point lies."""
 
-import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 from scipy import sparse
 
-from pdeinfer.models.elements.facets import corners_of, facets_of, vertex_tags
-from pdeinfer.problem.statement import Axis, Mesh, Side
-from pdeinfer.reference.element import Element
-
-_OUTSIDE = 0.25  # of a cell: a curved boundary bulges past its straight facets
-_INSIDE = 1e-9
-_POINTS_AT_ONCE = 20_000
+from pdeinfer.mesh.element import Element
+from pdeinfer.mesh.mesh import Mesh
+from pdeinfer.mesh.search import INSIDE, REACH
+from pdeinfer.problem.statement import Axis, Side
 
 
 class Space(ABC):
@@ -40,14 +37,11 @@ class Space(ABC):
 
     def place(self, cells: np.ndarray, reference: np.ndarray) -> np.ndarray:
         """(points, 1 or cells, axes) in the reference cell -> (points, cells, axes) in the domain."""
-        weights, vertices = self.element.corners.tabulate(reference), self.vertices[cells]
-        return sum(weights[..., k, None] * vertices[:, k] for k in range(vertices.shape[1]))  # type: ignore[return-value]
+        return self.element.place(self.vertices[cells], reference)
 
     def mapping(self, cells: np.ndarray, reference: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The derivatives of the reference coordinates (points or 1, cells, reference axis, axis), and the volumes."""
-        reference = reference[:1] if self.affine else reference
-        slopes = [self.element.corners.tabulate(reference, (axis,)) for axis in range(len(self.axes))]
-        jacobian = self.vertices[cells].swapaxes(1, 2) @ np.stack(slopes, axis=-1)
+        jacobian = self.element.jacobian(self.vertices[cells], reference[:1] if self.affine else reference)
         return np.linalg.inv(jacobian), np.abs(np.linalg.det(jacobian))
 
 
@@ -97,76 +91,34 @@ class Unstructured(Space):
         """`stated` is the mesh of simplices that `mesh` was cut from, if it is another."""
         from scipy.sparse.csgraph import reverse_cuthill_mckee
 
-        self.stated = None if stated is None or stated is mesh else Unstructured(axes, stated, 1)
-        corners, cells = corners_of(mesh)
-        self.axes, self.mesh = tuple(axis.name for axis in axes), mesh
-        self.element, self.affine = Element(corners.dimension, order, corners.simplex), corners.simplex
-        self.vertices = mesh.points[cells]
+        self.stated = stated or mesh
+        self.mesh = mesh
+        self.axes = tuple(axis.name for axis in axes)
+        self.element = replace(mesh.element, order=order)
+        self.affine = mesh.element.simplex
+        self.vertices = mesh.corner_points
         # A cell's lowest corner, since cuts by centres are more jagged.
         self.places = self.vertices.min(axis=1) / np.median(np.ptp(self.vertices, axis=1), axis=0)
-        shares = np.rint(corners.tabulate(self.element.lattice / order) * order**corners.dimension).astype(np.uint64)
-        nodes = np.unique(vertex_tags(mesh)[cells] @ shares.T, return_inverse=True)[1].reshape(len(cells), -1)
+        shares = np.rint(mesh.element.tabulate(self.element.lattice / order) * order**mesh.dimension).astype(np.uint64)
+        nodes = np.unique(mesh.vertex_keys[mesh.corners] @ shares.T, return_inverse=True)[1].reshape(-1, len(shares))
         members = sparse.csr_array((np.ones(nodes.size), nodes.ravel(), np.arange(0, nodes.size + 1, len(shares))))
         self.nodes = np.argsort(reverse_cuthill_mckee((members.T @ members).tocsr(), symmetric_mode=True))[nodes]
 
     def facets(self, side: Side) -> tuple[np.ndarray, np.ndarray]:
-        facets = facets_of(self.mesh)
-        return np.divmod(facets.named[side.name], facets.per_cell)
+        return self.mesh.owners(self.mesh.facet_numbers(self.mesh.boundaries[side.name]))
 
     def locate(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        cells, reference, outside = self._nearest(points)
-        if self.stated is None:
-            reference[outside > _OUTSIDE] = np.nan
+        cells, reference, outside = self.mesh.locate(points)
+        if self.stated is self.mesh:
+            reference[outside > REACH] = np.nan
             return cells, reference
         # Which points count as inside must not depend on the layers, and a thin cell must not be extended far.
-        doubtful = np.flatnonzero(outside > _INSIDE)
-        parents, within = self.stated.locate(points[doubtful])
-        reference[doubtful[np.isnan(within[:, 0])]] = np.nan
-        far = np.isfinite(within[:, 0]) & (outside[doubtful] > _OUTSIDE)
-        within = np.maximum(within[far], 0)
-        moved = self.stated.place(parents[far], (within / np.maximum(within.sum(axis=1, keepdims=True), 1))[None])[0]
-        cells[doubtful[far]], reference[doubtful[far]], _ = self._nearest(moved)
+        doubtful = np.flatnonzero(outside > INSIDE)
+        coarse = self.stated.locate(points[doubtful])
+        reference[doubtful[coarse.outside > REACH]] = np.nan
+        far = (coarse.outside <= REACH) & (outside[doubtful] > REACH)
+        within = np.maximum(coarse.reference[far], 0)
+        within /= np.maximum(within.sum(axis=1, keepdims=True), 1)
+        moved = self.element.place(self.stated.corner_points[coarse.cells[far]], within[None])[0]
+        cells[doubtful[far]], reference[doubtful[far]], _ = self.mesh.locate(moved)
         return cells, reference
-
-    def _nearest(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Each point's cell, its place there, and how far outside that is."""
-        from scipy.spatial import KDTree
-
-        scale = np.ptp(self.mesh.points, axis=0)
-        centres = self.vertices.mean(axis=1) / scale
-        cells, reference, outside = np.zeros(len(points), int), np.zeros(points.shape), np.full(len(points), np.inf)
-
-        def try_pairs(chosen: np.ndarray, candidates: np.ndarray) -> None:
-            inside = self._pull_back(points[chosen], candidates)
-            distance = self.element.beyond_facets(inside).max(axis=1)
-            np.minimum.at(outside, chosen, distance)
-            best = distance == outside[chosen]
-            cells[chosen[best]], reference[chosen[best]] = candidates[best], inside[best]
-
-        tree = KDTree(centres)
-        for rank in range(1, min(4, len(centres)) + 1):
-            waiting = np.flatnonzero(outside > _INSIDE)
-            try_pairs(waiting, tree.query(points[waiting] / scale, [rank])[1][:, 0])
-        # A thin cell's centre may be far from a point in it, so each cell looks for the points that are left.
-        radii = (1 + _OUTSIDE) * np.linalg.norm(self.vertices / scale - centres[:, None], axis=2).max(axis=1)
-        waiting = np.flatnonzero(outside > _INSIDE)
-        for first in range(0, len(waiting), _POINTS_AT_ONCE):
-            batch = waiting[first : first + _POINTS_AT_ONCE]
-            near = KDTree(points[batch] / scale).query_ball_point(centres, radii, return_sorted=False)
-            members = np.fromiter(itertools.chain.from_iterable(near), int)
-            try_pairs(batch[members], np.repeat(np.arange(len(near)), list(map(len, near))))
-        return cells, reference, outside
-
-    @cached_property
-    def _inverses(self) -> np.ndarray:
-        return self.mapping(np.arange(len(self.nodes)), self.element.corners.nodes[:1, None])[0][0]
-
-    def _pull_back(self, points: np.ndarray, cells: np.ndarray) -> np.ndarray:
-        if self.affine:
-            return np.matvec(self._inverses[cells], points - self.vertices[cells, 0])
-        reference = np.full((1, *points.shape), 0.5)
-        for _ in range(6):
-            nearby = np.clip(reference, 0, 1)  # beyond the cell its map may fold over
-            miss = points - self.place(cells, nearby)
-            reference = nearby + (self.mapping(cells, nearby)[0] @ miss[..., None])[..., 0]
-        return reference[0]

@@ -3,6 +3,9 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
+from pdeinfer.mesh.mesh import Mesh
 from pdeinfer.models.elements.form.conservation import Balance
 from pdeinfer.models.elements.form.structure import (
     Unsupported,
@@ -59,6 +62,18 @@ def conditions_on(side: Side, balances: Mapping[str, Balance], statement: Statem
     }
     free = [name for name in needy if name not in fixed]
     return Conditions(fixed, _imposed(fluxes, of_flux, free, normal, side))
+
+
+def check_coverage(mesh: Mesh, with_conditions: Sequence[str], with_flux: Sequence[str]) -> None:
+    """Refuses a facet of the boundary that has no condition, or two on the flux."""
+    facets = {name: mesh.facet_numbers(each) for name, each in mesh.boundaries.items()}
+    covered = np.concatenate([np.zeros(0, int), *(facets[name] for name in with_conditions)])
+    for name, own in facets.items():
+        if not np.isin(own, covered).all():
+            raise Unsupported(f"the side {name} has no boundary condition")
+    for name in with_flux:
+        if shared := [other for other in with_flux if other != name and np.isin(facets[name], facets[other]).any()]:
+            raise Unsupported(f"the sides {name} and {shared[0]} overlap, and both have a condition on the flux")
 
 
 def _assign(residuals: Sequence[Expression], names: Sequence[str], side: Side) -> dict[str, Expression]:

@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from pdeinfer.models.elements.facets import check_coverage
-from pdeinfer.models.elements.form.boundary import conditions_on
+from pdeinfer.models.elements.form.boundary import check_coverage, conditions_on
 from pdeinfer.models.elements.form.conservation import Balance, balance_of
 from pdeinfer.models.elements.form.initial import Start, rate_of, read_start, with_start
 from pdeinfer.models.elements.form.structure import (
@@ -145,7 +144,7 @@ def _boundary(balances: Mapping[str, Balance], statement: Statement) -> list[Ter
     stated = {side: found for side in statement.domain.sides if (found := conditions_on(side, balances, statement))}
     if statement.domain.mesh is not None and any(balance.flux for balance in balances.values()):
         with_flux = [side.name for side, found in stated.items() if found.outflow]
-        check_coverage(statement.domain, [side.name for side in stated], with_flux)
+        check_coverage(statement.domain.mesh, [side.name for side in stated], with_flux)
     terms = [
         Term({Field(name): flux for name, flux in found.outflow.items()}, (side,)) for side, found in stated.items()
     ]

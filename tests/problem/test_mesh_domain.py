@@ -53,6 +53,11 @@ def test_groups(problem):
             "row 2.*not on the side",
         ),
         ({"boundary": {"mat": "u = 0", "all": "u = 1"}}, "floor partly overlaps"),
+        ({"boundary": {"seam": "u = 0"}}, "'seam' lies inside the mesh"),
+        (
+            {"equations": ["lap(u) = delta(x - a, y - a)"], "constants": {"a": "160 cm"}},
+            r"equations\[1\].*source.*\(1.6, 1.6\) is not in the mesh",
+        ),
         ({"boundary": {"flor": "u = 0"}}, "did you mean 'floor'"),
         ({"unknowns": {"k": "Cells(Normal(0, 1), regions=[sand])"}}, "cover each cell"),
     ],
@@ -60,6 +65,20 @@ def test_groups(problem):
 def test_faults(problem, keys, message):
     with pytest.raises(InputError, match=message):
         _ = problem.replace(**keys).statement
+
+
+@pytest.mark.parametrize(
+    ("domain", "source", "message"),
+    [
+        ({"x": [0, 1], "t": [2, 3]}, "delta(x + 0.1)", "x = -0.1 is outside"),
+        ({"x": [0, 1], "y": [0, 1]}, "delta(x - 0.5)*delta(2*a - y)", "y = 1.2 is outside"),
+        ({"r": [0, 1]}, "delta(r)", "on the axis"),
+    ],
+)
+def test_a_source_outside_a_box(domain, source, message):
+    keys = {"fields": ["u"], "domain": domain, "constants": {"a": 0.6}}
+    with pytest.raises(InputError, match=f"point source.*{message}"):
+        _ = Problem(**keys, equations=[f"lap(u) = {source}"]).statement
 
 
 @pytest.mark.parametrize("content", ["", "hello\n", "$MeshFormat\n4.1 0 8\n$EndMeshFormat\n$Nodes\n1 5"])

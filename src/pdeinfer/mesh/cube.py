@@ -13,6 +13,7 @@ def lattice(count: int, dim: int) -> np.ndarray:
 
 @cache
 def gauss(count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Gauss-Legendre points on [0, 1], and their weights."""
     points, weights = legendre.leggauss(count)
     return (points + 1) / 2, weights / 2
 
@@ -27,6 +28,7 @@ def lobatto(count: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def tensor_rule(rule: tuple[np.ndarray, np.ndarray], dim: int) -> tuple[np.ndarray, np.ndarray]:
+    """The points and weights of the product of `dim` copies of a rule on [0, 1]."""
     index = lattice(len(rule[0]), dim)
     return rule[0][index], rule[1][index].prod(axis=1)
 
@@ -49,7 +51,7 @@ def shape_values(degree: int, xi: np.ndarray, along: tuple[int, ...] = ()) -> np
 
 
 def shape_gradients(degree: int, xi: np.ndarray) -> np.ndarray:
-    """Shape (n, nodes, dim)."""
+    """The gradients of the shape functions at points (n, dim): (n, nodes, dim)."""
     return np.stack([shape_values(degree, xi, (axis,)) for axis in range(xi.shape[1])], axis=-1)
 
 

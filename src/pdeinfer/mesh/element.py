@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from pdeinfer.reference import cube, simplex
+from pdeinfer.mesh import cube, simplex
 
 # meshio's name -> whether it is a simplex, and its vertices in the order of `Element.lattice`.
 CELL_TYPES = {
@@ -21,6 +21,8 @@ CELL_TYPES = {
 
 @dataclass(frozen=True)
 class Element:
+    """A Lagrange element on the reference cell, which is the unit cube or the unit simplex."""
+
     dimension: int
     order: int
     simplex: bool = False
@@ -33,6 +35,7 @@ class Element:
 
     @cached_property
     def nodes(self) -> np.ndarray:
+        """The nodes' coordinates: evenly spaced on a simplex, Gauss-Lobatto points on a cube."""
         return self.lattice / self.order if self.simplex else cube.lobatto(self.order + 1)[0][self.lattice]
 
     @cached_property
@@ -61,6 +64,16 @@ class Element:
             values *= (factors * (2 * points[..., axis, None] - 1) ** np.maximum(degrees - times, 0))[..., exponents]
         return values
 
+    def place(self, corners: np.ndarray, reference: np.ndarray) -> np.ndarray:
+        """(points, 1 or cells, axes) in the reference cell -> (points, cells, axes) in the cells with these corners."""
+        weights = self.corners.tabulate(reference)
+        return sum(weights[..., k, None] * corners[:, k] for k in range(corners.shape[1]))  # type: ignore[return-value]
+
+    def jacobian(self, corners: np.ndarray, reference: np.ndarray) -> np.ndarray:
+        """The derivative of `place`: (points, cells, axis, reference axis)."""
+        derivatives = [self.corners.tabulate(reference, (axis,)) for axis in range(self.dimension)]
+        return corners.swapaxes(1, 2) @ np.stack(derivatives, axis=-1)
+
     def quadrature(self) -> tuple[np.ndarray, np.ndarray]:
         """Points and weights that are exact for degree 2 * order + 1."""
         if self.simplex:
@@ -80,9 +93,11 @@ class Element:
         return points @ self.facet_normals.T - (self.facet_normals.sum(axis=1) > 0)
 
     def facet_nodes(self, facet: int) -> np.ndarray:
+        """The indices of the nodes on a facet."""
         return np.flatnonzero(np.abs(self.beyond_facets(self.nodes)[:, facet]) < 1e-12)
 
     def facet_quadrature(self, facet: int) -> tuple[np.ndarray, np.ndarray]:
+        """Points on a facet, in the cell's coordinates, and their weights on the reference facet."""
         flat = Element(self.dimension - 1, self.order, self.simplex)
         points, weights = flat.quadrature()
         return flat.corners.tabulate(points) @ self.corners.nodes[self.corners.facet_nodes(facet)], weights

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pdeinfer.reference import cube
+from pdeinfer.mesh import cube
 
 # By dimension and number of vertices, which are in Gmsh's order.
 _PIECES = {
@@ -18,13 +18,21 @@ def pieces(vertices: np.ndarray, dimension: int) -> np.ndarray:
 
 
 def sizes(corners: np.ndarray) -> np.ndarray:
-    """Of simplices (count, corners, axes), as multiples of the unit one."""
+    """The volumes of simplices (count, corners, axes), as multiples of the unit one."""
     edges = corners[:, 1:] - corners[:, :1]
     return np.sqrt(np.abs(np.linalg.det(edges @ edges.mT)))
 
 
+def outside(corners: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """By what share of its size each simplex (count, corners, axes) misses its point: beside it, or off its plane."""
+    edges, offsets = corners[:, 1:] - corners[:, :1], points - corners[:, 0]
+    weights = np.vecmat(offsets, np.linalg.pinv(edges))
+    height = np.linalg.norm(offsets - np.vecmat(weights, edges), axis=1) / np.linalg.norm(edges, axis=2).max(axis=1)
+    return np.max([-weights.min(axis=1), weights.sum(axis=1) - 1, height], axis=0)
+
+
 def scattered(corners: np.ndarray, count: int) -> np.ndarray:
-    """So many points, spread evenly over the simplices (count, corners, axes)."""
+    """`count` points, spread evenly over the simplices (count, corners, axes)."""
     volumes = sizes(corners)
     chosen = np.searchsorted(np.cumsum(volumes) / volumes.sum(), (np.arange(count) + 0.5) / count)
     shares = np.random.default_rng(count).dirichlet(np.ones(corners.shape[1]), count)
@@ -32,7 +40,7 @@ def scattered(corners: np.ndarray, count: int) -> np.ndarray:
 
 
 def collapsed(points: np.ndarray) -> np.ndarray:
-    """From the unit cube onto the unit simplex. Each axis shrinks those before it."""
+    """Points of the unit cube, mapped onto the unit simplex. Each axis shrinks those before it."""
     shrunk = np.array(points, float)
     for axis in range(1, points.shape[1]):
         shrunk[:, :axis] *= 1 - points[:, axis, None]
@@ -40,7 +48,7 @@ def collapsed(points: np.ndarray) -> np.ndarray:
 
 
 def gauss(count: int, dimension: int) -> tuple[np.ndarray, np.ndarray]:
-    """Exact for degree 2 * count - 1: Jacobi's weights take up the collapse."""
+    """Points and weights, exact for degree 2 * count - 1: Jacobi's weights take up the collapse."""
     from scipy.special import roots_jacobi
 
     points, weights = np.zeros((count**dimension, dimension)), np.ones(count**dimension)

@@ -1,1 +1,0 @@
-"""Reference cells with their polynomials and quadrature rules, for every part that works on a mesh."""
