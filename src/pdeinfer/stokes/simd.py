@@ -176,7 +176,7 @@ def _trace(_typing: Any, recipe: Any, batch: Any, arrays: Any) -> Any:
 def _source_digest() -> bytes:
     """Numba sees only this file change, but the machine code depends on the traced modules too."""
     return hashlib.sha256(
-        b"".join((files("pdeinfer") / f).read_bytes() for f in ("stokes/kernels.py", "reference/cube.py"))
+        b"".join((files("pdeinfer") / f).read_bytes() for f in ("stokes/kernels.py", "mesh/cube.py"))
     ).digest()
 
 
