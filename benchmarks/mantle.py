@@ -34,7 +34,7 @@ def coverage(args):
     posterior = (pdeinfer.load_result(args.result) if args.result else pdeinfer.infer(problem)).posterior
     truth, tables = problem.simulate.truth, problem.statement.tables
     finer = MantleModel(problem.statement, problem.simulate.refine)
-    exact = finer.predict(posterior.unknowns.latent(truth)[None])[0]
+    exact = finer.observe(posterior.unknowns.latent(truth)[None])[0]
     covered = []
     for seed in range(args.draws):
         observed = exact + np.concatenate([table.sd for table in tables]) * rng.standard_normal(len(exact))
@@ -72,7 +72,7 @@ def global_twin(args):
     problem, rng, started = example("mantle-global", args), np.random.default_rng(0), time.process_time()
     posterior = pdeinfer.posterior_of(problem)
     truth, (table,) = posterior.unknowns.latent(GLOBAL_TRUTH), problem.statement.tables
-    exact = MantleModel(problem.statement).predict(truth[None])[0]
+    exact = MantleModel(problem.statement).observe(truth[None])[0]
     observed = exact + np.hypot(table.sd, GLOBAL_NOISE) * rng.standard_normal(len(exact))
     posterior = replace(posterior, noise=posterior.noise.with_observed(observed))
     mode, gaussian = mode_and_gaussian(posterior, problem.engine, Run())

@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 import pdeinfer
 from pdeinfer.engines.execution.run import Run
 from pdeinfer.inference import fit, with_settings
-from pdeinfer.posterior.model import Request
+from pdeinfer.posterior.model import Observable
 from pdeinfer.posterior.outputs import grid_points, output_grid
 from pdeinfer.results.summary import is_trusted
 
@@ -112,8 +112,8 @@ def measure(name, noise, method, max_time):
     record["cut_short"] = record["seconds"] >= max_time
     latents = draws.latents.reshape(-1, posterior.size)
     points = grid_points(output_grid(problem.statement))
-    request = Request(problem.statement.fields[0].expression, points)
-    (u,) = posterior.model.evaluate(latents[:: max(1, len(latents) // 200)], [request])
+    observable = Observable(problem.statement.fields[0].expression, points)
+    (u,) = posterior.model.observe_each(latents[:: max(1, len(latents) // 200)], [observable])
     k = posterior.scalars(latents).get("k")
     return record | {
         "trusted": is_trusted([*draws.checks, *checks]),

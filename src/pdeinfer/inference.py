@@ -176,10 +176,6 @@ def _engine(kind: str) -> "Engine":
 
 
 def _model_checks(posterior: "Posterior", draws: "Draws") -> "list[Check]":
-    from pdeinfer.posterior.model import SelfChecking
-
-    if not isinstance(posterior.model, SelfChecking):
-        return []
     chains, count = draws.latents.shape[:2]
     latents: np.ndarray = draws.latents[:, :: -(-chains * count // _CHECKED_DRAWS)].reshape(-1, posterior.size)
     return posterior.model.checks(posterior.split(latents.astype(float))[0])

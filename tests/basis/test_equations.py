@@ -7,7 +7,7 @@ import pytest
 
 import pdeinfer
 from pdeinfer.models.collocation.equations.solver import Manner
-from pdeinfer.posterior.model import Request
+from pdeinfer.posterior.model import Observable
 from pdeinfer.symbolic.expression import Field
 
 PI = np.pi
@@ -102,7 +102,7 @@ def test_manufactured_solutions_are_recovered(name, model):
     rng, axes = np.random.default_rng(0), posterior.statement.domain.axes
     points = rng.uniform([axis.low for axis in axes], [axis.high for axis in axes], (300, len(axes)))
     latents = rng.standard_normal((8, posterior.size))
-    solved = posterior.model.evaluate(latents, [Request(Field(field), points) for field in exact])
+    solved = posterior.model.observe_each(latents, [Observable(Field(field), points) for field in exact])
     for draws, truth in zip(solved, (function(*points.T) for function in exact.values()), strict=True):
         assert np.sqrt(np.mean((draws - truth) ** 2)) < 0.01 * np.ptp(truth)
     mirrored = np.vstack([latents, -latents])  # like a posterior's many draws, these average to the mean
@@ -170,7 +170,7 @@ def test_derivatives_through_the_solve_pass_a_taylor_test(make, manner):
     posterior = pdeinfer.posterior_of(growth(make), "kernel")
     posterior = replace(posterior, model=replace(posterior.model, manner=manner))
     rng = np.random.default_rng(0)
-    latent, direction = posterior.model.starts()[0] + 0.1 * rng.standard_normal((2, posterior.size))
+    latent, direction = posterior.model.traits.start + 0.1 * rng.standard_normal((2, posterior.size))
     linear = posterior.linearize(latent)
     ends = posterior.predict(latent + 1e-3 * np.outer([1, -1], direction))
     np.testing.assert_allclose(linear.jvp(direction[None])[0], (ends[0] - ends[1]) / 2e-3, atol=2e-4)
@@ -188,14 +188,14 @@ def test_a_saved_result_predicts_as_before(make, model, tmp_path):
 
 
 def test_a_constant_can_change_only_where_the_solution_is_determined(make):
-    at_end = [Request(Field("u"), np.array([[4.0]]))]
+    at_end = [Observable(Field("u"), np.array([[4.0]]))]
     model = pdeinfer.posterior_of(growth(make, initial=["u = 0.1"]), "kernel").model
-    latent = model.starts()
+    latent = model.traits.start[None]
     exact = 2 / (1 + 19 * np.exp(-4 * 2 ** latent[0, 0]))
-    assert model.evaluate(latent, at_end, {"K": 2.0})[0].item() == pytest.approx(exact, 5e-3)
+    assert model.observe_each(latent, at_end, {"K": 2.0})[0].item() == pytest.approx(exact, 5e-3)
     model = pdeinfer.posterior_of(growth(make), "kernel").model
     with pytest.raises(pdeinfer.InputError, match="do not determine"):
-        model.evaluate(model.starts(), at_end, {"K": 2.0})
+        model.observe_each(model.traits.start[None], at_end, {"K": 2.0})
 
 
 def test_a_mirrored_solution_is_not_dropped_in_silence(make):
@@ -245,7 +245,7 @@ def test_a_mesh_with_a_flux_condition(tmp_path):
     )
     model = pdeinfer.posterior_of(problem, "network").model
     latents = np.random.default_rng(0).standard_normal((4, model.size))
-    (values,) = model.evaluate(latents, [Request(Field("u"), np.array([[1.5, 0.05], [1.2, 0.8]]))])
+    (values,) = model.observe_each(latents, [Observable(Field("u"), np.array([[1.5, 0.05], [1.2, 0.8]]))])
     np.testing.assert_allclose(values.mean(axis=0), [0.075, 0.96], atol=0.02)
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from pdeinfer.models import elements
 from pdeinfer.posterior.likelihood.noise import Noise
-from pdeinfer.posterior.model import Request
+from pdeinfer.posterior.model import Observable
 from pdeinfer.posterior.posterior import Posterior
 from pdeinfer.problem.problem import Problem
 
@@ -27,7 +27,7 @@ class Solved:
         (quantity,) = self.problem.quantity(text, on=on)
         points = np.reshape(points, (-1, len(self.problem.statement.domain.axes))).astype(float)
         draws = np.zeros((1, self.model.size)) if latents is None else latents
-        (values,) = self.model.evaluate(draws, [Request(quantity.expression, points, side)], constants)
+        (values,) = self.model.observe_each(draws, [Observable(quantity.expression, points, side)], constants)
         return values[0] if latents is None else values
 
     def rms(self, text):

@@ -71,7 +71,7 @@ def test_tangents_have_rate_two(model):
     latent, direction = np.random.default_rng(1).standard_normal((2, model.size))
     linear = model.linearize(latent)
     change = linear.jvp(direction[None])[0]
-    remainder = lambda h: model.predict((latent + h * direction)[None])[0] - linear.value - h * change  # noqa: E731
+    remainder = lambda h: model.observe((latent + h * direction)[None])[0] - linear.value - h * change  # noqa: E731
     assert rates(remainder) == pytest.approx(2, abs=0.05)
 
 
@@ -108,7 +108,7 @@ def test_the_adjoint_is_the_transpose_for_any_number_of_vectors(model, linear, c
 def test_a_batch_equals_its_rows_and_survives_a_failure(model):
     latents = np.random.default_rng(3).standard_normal((19, model.size))
     latents[5] = np.nan
-    together = model.predict(latents)
+    together = model.observe(latents)
     assert np.isnan(together).all(axis=1).tolist() == [row == 5 for row in range(19)]
     for row in (0, 6, 18):
-        assert together[row] == pytest.approx(model.predict(latents[row : row + 1])[0], rel=1e-4, abs=1e-5)
+        assert together[row] == pytest.approx(model.observe(latents[row : row + 1])[0], rel=1e-4, abs=1e-5)

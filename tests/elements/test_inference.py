@@ -43,7 +43,7 @@ def test_measured_cases_by_laplace(shared, solved, name):
     folder, references = REFERENCES[name]
     case = solved(pdeinfer.load(EXAMPLES / name / "problem.toml", shared / folder))
     assert_near(moments(case.posterior), references)
-    assert all(check.passed for check in case.model.checks(case.model.starts()))
+    assert all(check.passed for check in case.model.checks(case.model.traits.start[None]))
 
 
 @pytest.mark.slow
@@ -68,7 +68,7 @@ def test_aristoff_bangerth_test_vectors(shared, solved):
     folder = shared / "data" / "benchmarks"
     theta, values = (pd.read_csv(folder / f"ab_test_{name}.csv", index_col=0).to_numpy().T for name in ("theta", "z"))
     case = solved(pdeinfer.load(EXAMPLES / "aristoff-bangerth" / "problem.toml", folder))
-    assert np.abs(case.model.predict((np.log(theta) - 4) / 2) - values).max() < 1e-10
+    assert np.abs(case.model.observe((np.log(theta) - 4) / 2) - values).max() < 1e-10
 
 
 def decay(scale=1.0, sd=1e-3, **keys):
@@ -102,7 +102,7 @@ def test_the_resolution_follows_the_noise_and_not_the_units(solved, scale, sd):
 @pytest.mark.parametrize("fixed", [{"cells": 6, "order": 1}, {"steps": 1}])
 def test_the_check_measures_the_error_of_a_fixed_discretisation(solved, fixed):
     case = solved(**decay(model=fixed))
-    (check,) = case.model.checks(case.model.starts())
+    (check,) = case.model.checks(case.model.traits.start[None])
     shift = abs(moments(case.posterior)["k"][0] - 1) / exact_sd(1e-3)
     assert not check.passed
     assert 0.7 * shift < float(check.detail.split(" by ")[1].split()[0]) < 2 * shift
@@ -135,5 +135,5 @@ def test_a_restored_or_copied_model_is_the_same_map(solved):
     latents = np.random.default_rng(0).standard_normal((3, case.model.size))
     restored = elements.restore(case.problem.statement, case.problem.model, case.model.state())
     for other in (restored, pickle.loads(pickle.dumps(case.model))):
-        assert np.array_equal(other.predict(latents), case.model.predict(latents))
+        assert np.array_equal(other.observe(latents), case.model.observe(latents))
     assert "Matern" in case.model.describe()["u at the start"]

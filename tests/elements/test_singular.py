@@ -11,7 +11,7 @@ import pdeinfer
 from pdeinfer.models.elements.discretisation.grading import graded, singular_vertices
 from pdeinfer.models.elements.discretisation.spaces import Unstructured
 from pdeinfer.models.elements.form.weak import weak_form
-from pdeinfer.posterior.model import Request
+from pdeinfer.posterior.model import Observable
 
 # Harmonic, and without flux through the two walls that meet in the origin.
 CORNER = "(x^2 + y^2)^(1/3)*cos(2/3*(arctan2(-x - y, y - x) + 3*pi/4))"
@@ -122,9 +122,9 @@ def test_a_coarse_model_with_one_fine_solve_gives_the_exact_posterior(l_shape, t
     assert result.summary().loc["a", "sd"] == pytest.approx(sd, rel=0.05)
 
     near, far = np.array([[mean + 3 * sd], [-mean]]) / 10
-    request = Request(problem.statement.fields[0].expression, np.array([[-0.05, 0.05, 0.5]]))
+    observable = Observable(problem.statement.fields[0].expression, np.array([[-0.05, 0.05, 0.5]]))
     (corrected,), (fine,), (coarse,) = (
-        each.evaluate(np.array([near, far]), [request]) for each in (model, model.fine, model.coarse)
+        each.observe_each(np.array([near, far]), [observable]) for each in (model, model.fine, model.coarse)
     )
     assert abs(corrected - fine)[0] < 0.01 * abs(coarse - fine)[0] and corrected[1] == pytest.approx(fine[1], abs=1e-12)
 
@@ -149,7 +149,7 @@ def test_a_corrected_nonlinear_model_agrees_with_its_fine_solves_on_workers_and_
         result = pdeinfer.infer(problem, executor=workers)
     model, latents = result.posterior.model, result.latents.values[0, ::200]
     assert result.trusted
-    assert np.linalg.norm(model.predict(latents) - model.fine.predict(latents), axis=1).max() < 0.05 * 5e-5
-    request = [Request(problem.statement.fields[0].expression, np.array([[-0.05, 0.05]]))]
-    (corrected,), (fine,) = (each.evaluate(latents, request, {"heat": 6}) for each in (model, model.fine))
+    assert np.linalg.norm(model.observe(latents) - model.fine.observe(latents), axis=1).max() < 0.05 * 5e-5
+    observable = [Observable(problem.statement.fields[0].expression, np.array([[-0.05, 0.05]]))]
+    (corrected,), (fine,) = (each.observe_each(latents, observable, {"heat": 6}) for each in (model, model.fine))
     assert np.abs(corrected - fine).max() < 0.05 * fine.std()

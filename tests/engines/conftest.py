@@ -8,21 +8,21 @@ import numpy as np
 import pytest
 
 from pdeinfer.posterior.likelihood.noise import Noise
-from pdeinfer.posterior.model import Linearization
+from pdeinfer.posterior.model import ForwardModel, Linearization, Traits
 from pdeinfer.posterior.posterior import Posterior
 from pdeinfer.posterior.pytree import PyTree
 from pdeinfer.problem.statement import Axis, Domain, Prior, Statement, Table, Unknown
 from pdeinfer.symbolic.expression import Field
 
 
-class BlackBox(PyTree):
+class BlackBox(PyTree, ForwardModel):
     """predictions = matrix @ z + bend * (matrix @ z)^2 + squares @ z^2, and NaN where z[0] exceeds `edge`."""
 
     matrix: np.ndarray
     squares: np.ndarray
     bend: np.ndarray
     edge: np.ndarray
-    kind = "toy"
+    traits = Traits("toy", differentiable=False)
 
     @property
     def size(self):
@@ -33,12 +33,16 @@ class BlackBox(PyTree):
         values = linear + self.bend * linear**2 + latents**2 @ self.squares.T
         return xp.where(latents[..., :1] > self.edge, np.nan, values)
 
-    def evaluate(self, latents, requests, constants=None):
-        return [np.zeros((len(latents), len(request.points))) for request in requests]
+    def observe(self, latents, observables=None, constants=None):
+        if observables is None:
+            return self.predict(latents)
+        return np.zeros((len(latents), sum(len(each.points) for each in observables)))
 
 
 class WithAdjoint(BlackBox):
-    def linearize(self, latent):
+    traits = Traits("toy")
+
+    def linearize(self, latent, observables=None):
         jacobian = (1 + 2 * self.bend * (self.matrix @ latent))[:, None] * self.matrix + 2 * self.squares * latent
 
         def hessian(weights, metric):
@@ -49,6 +53,8 @@ class WithAdjoint(BlackBox):
 
 
 class Traced(WithAdjoint):
+    traits = Traits("toy", thread_safe=True)
+
     def forward(self, latent):
         return self.predict(latent, jnp)
 

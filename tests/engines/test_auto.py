@@ -12,7 +12,7 @@ from pdeinfer.engines.execution.run import Run
 from pdeinfer.engines.mcmc import pcn
 from pdeinfer.posterior.gaussian.low_rank import laplace
 from pdeinfer.posterior.gaussian.mode import find_mode
-from pdeinfer.posterior.model import Request
+from pdeinfer.posterior.model import Observable
 from pdeinfer.problem.settings import EngineSettings
 from pdeinfer.problem.statement import Prior
 from pdeinfer.symbolic.expression import Field
@@ -129,5 +129,5 @@ def test_the_heaviest_of_many_branches_is_found(seed):
     problem = pdeinfer.Problem(fields=["u"], domain={"x": [-1, 1], "y": [-1, 1]}, data=data, model={"smoothness": 5.5})
     posterior = pdeinfer.posterior_of(problem)
     heaviest = approximate(posterior, EngineSettings(), Run(seed)).mixture.gaussians[0]
-    (found,) = posterior.model.evaluate(heaviest.mean[None], [Request(Field("u"), np.column_stack([x, y]))])
+    (found,) = posterior.model.observe_each(heaviest.mean[None], [Observable(Field("u"), np.column_stack([x, y]))])
     np.testing.assert_allclose(found[0], u, atol=0.1)

@@ -16,7 +16,7 @@ from pdeinfer.inference import fit, with_settings
 from pdeinfer.posterior.likelihood import compression
 from pdeinfer.posterior.likelihood.noise import Noise
 from pdeinfer.posterior.minibatches import Batched
-from pdeinfer.posterior.model import Request
+from pdeinfer.posterior.model import Observable
 from pdeinfer.problem.settings import EngineSettings
 from pdeinfer.problem.statement import Axis, Domain, Errors, Prior, Statement, Table
 from pdeinfer.symbolic.expression import Field
@@ -34,7 +34,9 @@ def regression(value=VALUES, noise=0.1, observe="u", **keys):
 
 def mean_of_u(fitted):
     latents = fitted.draws.latents.reshape(-1, fitted.posterior.size)[:, : fitted.posterior.model.size]
-    return fitted.posterior.model.evaluate(latents, [Request(Field("u"), np.sort(X)[100::200, None])])[0].mean(axis=1)
+    return fitted.posterior.model.observe_each(latents, [Observable(Field("u"), np.sort(X)[100::200, None])])[0].mean(
+        axis=1
+    )
 
 
 @settings(max_examples=12)

@@ -8,7 +8,7 @@ from pdeinfer.engines.execution.run import Run
 from pdeinfer.engines.mcmc import hamiltonian, starts
 from pdeinfer.inference import fit, with_settings
 from pdeinfer.models.collocation.network import dropout
-from pdeinfer.posterior.model import Request
+from pdeinfer.posterior.model import Observable
 from pdeinfer.symbolic.expression import Field
 
 X = np.linspace(0, 1, 12)
@@ -74,7 +74,7 @@ def test_no_chain_starts_in_a_solution_that_fits_as_well_but_has_no_mass(seed):
     problem, x, u = nonlinear_poisson()
     posterior = pdeinfer.posterior_of(problem)
     latents = np.array([mode.latent for mode in starts.from_prior_draws(posterior, 4, Run(seed))])
-    (fields,) = posterior.model.evaluate(latents, [Request(Field("u"), x[:, None])])
+    (fields,) = posterior.model.observe_each(latents, [Observable(Field("u"), x[:, None])])
     assert len(np.unique(latents[:, -1])) == 4
     assert np.abs(fields).max() < 3
     assert np.sum(np.abs(fields - u).max(axis=1) < 0.1) >= 2
@@ -84,7 +84,7 @@ def test_chains_start_in_both_of_two_modes_of_equal_mass():
     data = [{"table": {"x": X, "value": (2 + X) ** 2}, "noise": 0.1, "observe": "u^2"}]
     posterior = pdeinfer.posterior_of(sine().replace(data=data, unknowns={}, define={}))
     latents = np.array([mode.latent for mode in starts.from_prior_draws(posterior, 8, Run())])
-    (fields,) = posterior.model.evaluate(latents, [Request(Field("u"), np.array([[0.5]]))])
+    (fields,) = posterior.model.observe_each(latents, [Observable(Field("u"), np.array([[0.5]]))])
     assert set(np.round(2 * fields.ravel())) == {-5, 5}
 
 

@@ -5,7 +5,7 @@ import pytest
 
 import pdeinfer
 from pdeinfer.errors import InputError
-from pdeinfer.posterior.model import Request
+from pdeinfer.posterior.model import Observable
 from pdeinfer.symbolic.expression import Field
 
 X = np.linspace(0, 1, 25)
@@ -45,7 +45,9 @@ def test_each_factor_scales_its_own_axis():
     keys = {"fields": ["u"], "domain": {"x": [0, 1], "y": [0, 1]}, "data": [{"table": table, "noise": 2.0}]}
     posterior = pdeinfer.posterior_of(pdeinfer.Problem(**keys, model=model))
     latents = np.hstack([np.tile([1.0, -0.5], (posterior.size - 2, 1)), np.eye(posterior.size - 2)])
-    (values,) = posterior.model.evaluate(latents, [Request(Field("u"), np.array([[0.3, 0.3], [0.7, 0.3], [0.3, 0.7]]))])
+    (values,) = posterior.model.observe_each(
+        latents, [Observable(Field("u"), np.array([[0.3, 0.3], [0.7, 0.3], [0.3, 0.7]]))]
+    )
     expected = [1.0, matern(0.4, 0.5 * 2), matern(0.4, 0.5 * 2**-0.5)]
     np.testing.assert_allclose(values[:, 0] @ values, expected, atol=0.02)
 

@@ -4,7 +4,7 @@ import pytest
 
 import pdeinfer
 from pdeinfer import InferenceError, InputError, Problem
-from pdeinfer.posterior.model import Request, Traceable
+from pdeinfer.posterior.model import Observable, Traceable
 
 FIELD = {"fields": ["y"], "domain": {"x": [0, 1]}}
 
@@ -55,9 +55,9 @@ def test_rows_keep_their_order_when_some_are_held_out(line):
     for answer in (np.arange(24.0), {"second": np.arange(12.0, 24), "first": np.arange(12.0)[:, None]}):
         problem = Problem(**line.keys | {"data": [held, partly]}, model=lambda p, answer=answer: answer)
         model = pdeinfer.posterior_of(problem).model
-        assert model.predict(np.zeros((1, 2))).tolist() == [list(range(12, 18))]
-        requests = [Request(table.expression, table.points) for table in problem.statement.held_out]
-        assert np.hstack(model.evaluate(np.zeros((1, 2)), requests)).tolist() == [[*range(12), *range(18, 24)]]
+        assert model.observe(np.zeros((1, 2))).tolist() == [list(range(12, 18))]
+        observables = [Observable(table.expression, table.points) for table in problem.statement.held_out]
+        assert np.hstack(model.observe_each(np.zeros((1, 2)), observables)).tolist() == [[*range(12), *range(18, 24)]]
 
 
 def test_cells_vectors_and_constants_reach_the_solver():

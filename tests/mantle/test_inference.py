@@ -14,7 +14,7 @@ from pdeinfer.mantle import MantleModel
 from pdeinfer.models.mantle.flow import MantleFlow
 from pdeinfer.posterior.gaussian.low_rank import laplace
 from pdeinfer.posterior.gaussian.mode import find_mode
-from pdeinfer.posterior.model import Request
+from pdeinfer.posterior.model import Observable
 from pdeinfer.symbolic.expression import Field
 
 SMALL = Path(__file__).with_name("small.toml")
@@ -66,7 +66,7 @@ def test_a_saved_result_predicts_what_true_solves_give_also_under_other_constant
     for constants in ({}, {"mu_lower": 3e21}):
         predicted = saved.predict("v", angle=[7], constants=constants, draws=5)
         latents = saved.latents.sel(draw=predicted["draw"]).values.reshape(-1, 2)
-        true = model.evaluate(latents, [Request(Field("v"), np.array([[7.0]]))], constants)[0]
+        true = model.observe_each(latents, [Observable(Field("v"), np.array([[7.0]]))], constants)[0]
         assert predicted.values.ravel() == pytest.approx(true.ravel(), rel=0.03)
     assert saved.ask().summary().loc["shear_trench", "sd"] > 0
 
@@ -104,8 +104,8 @@ def test_two_ranks_find_what_one_does(result, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_twin_example_recovers_its_truth(request):
-    problem = pdeinfer.load(request.config.rootpath / "examples" / "mantle-twin" / "problem.toml")
+def test_the_twin_example_recovers_its_truth(observable):
+    problem = pdeinfer.load(observable.config.rootpath / "examples" / "mantle-twin" / "problem.toml")
     found = pdeinfer.infer(problem)
     influence, truth = found.to_dict()["prior_influence"], found.posterior.unknowns.latent(problem.simulate.truth)
     assert found.trusted

@@ -13,7 +13,7 @@ import pdeinfer
 from pdeinfer.mantle import MantleModel
 from pdeinfer.models.mantle import structure
 from pdeinfer.models.mantle.physics import Physics
-from pdeinfer.posterior.model import Request
+from pdeinfer.posterior.model import Observable
 from pdeinfer.posterior.taylor import taylor_test
 from pdeinfer.symbolic.expression import Field
 
@@ -64,8 +64,8 @@ def test_a_uniform_mantle_flows_as_the_exact_solution_does_in_physical_units(on_
     uniform |= dict.fromkeys(("E", "E_lower", "slab_buoyancy"), 1e-9) | {"mu_upper": 1e22, "mu_lower": 1e22}
     model = MantleModel(on_planet(EQUATOR | keys | {"plates": None}, constants=uniform).statement)
     angles = np.array([[10.0], [50], [100], [200]])
-    asked = [Request(Field(name), angles) for name in ("v", "topography", "viscosity_lower_mantle")]
-    velocity, topography, viscosity = (each[0] for each in model.evaluate(np.zeros((1, 0)), asked))
+    asked = [Observable(Field(name), angles) for name in ("v", "topography", "viscosity_lower_mantle")]
+    velocity, topography, viscosity = (each[0] for each in model.observe_each(np.zeros((1, 0)), asked))
     exact = assess.CylindricalStokesSolutionSmoothFreeSlip(2, 2, Rp=1, Rm=3480 / 6371)
     stress, turn = 0.002 * 3300 * 9.81 * 6371e3, np.radians(angles[:, 0])
     assert velocity == pytest.approx(
@@ -131,8 +131,10 @@ def test_motions_are_referred_to_the_fixed_plate(on_planet, planet):
     statement = on_planet(EQUATOR | keys).statement
     assert statement.tables[0].value == pytest.approx(6371 * np.radians([0.5, -0.2]))
     model = MantleModel(statement)
-    own = model.evaluate(np.zeros((1, model.size)), [Request(Field("v"), np.linspace(132, 228, 500)[:, None])])[0]
-    towards_trench = model.predict(np.zeros((1, model.size)))[0, 0]
+    own = model.observe_each(np.zeros((1, model.size)), [Observable(Field("v"), np.linspace(132, 228, 500)[:, None])])[
+        0
+    ]
+    towards_trench = model.observe(np.zeros((1, model.size)))[0, 0]
     assert abs(own.mean()) < 0.005 * towards_trench
 
 

@@ -11,7 +11,7 @@ from pdeinfer.engines.execution.run import Draws
 from pdeinfer.models import registry
 from pdeinfer.posterior.checks import Check
 from pdeinfer.posterior.likelihood.noise import Noise
-from pdeinfer.posterior.model import Request
+from pdeinfer.posterior.model import ForwardModel, Traits, observables_of
 from pdeinfer.posterior.posterior import Posterior
 from pdeinfer.posterior.prior.scalars import Unknowns
 from pdeinfer.problem.problem import Problem
@@ -21,35 +21,31 @@ from pdeinfer.symbolic.expression import Field
 
 
 @dataclass
-class Formula:
+class Formula(ForwardModel):
     """Each field is the expression defined as `true_<name>`; the latents are the scalar unknowns'."""
 
     statement: object
-    kind: str = "formula"
+    traits = Traits("formula", differentiable=False)
     solves: int = 0
 
     @property
     def size(self):
         return len(self.statement.unknowns)
 
-    def evaluate(self, latents, requests, constants=None):
+    def observe(self, latents, observables=None, constants=None):
         self.solves += len(latents)
         statement = self.statement
         fields = {Field(each.name.removeprefix("true_")): each.expression for each in statement.defined}
         scalars = {name: values[:, None] for name, values in Unknowns.of(statement).values(latents).items()}
         answers = []
-        for request in requests:
-            coordinates = dict(zip(statement.domain.names, request.points.T, strict=True))
+        for observable in observables_of(statement.tables) if observables is None else observables:
+            coordinates = dict(zip(statement.domain.names, observable.points.T, strict=True))
             symbols = {**statement.constants, **(constants or {}), **scalars, **coordinates}
             value = calculus.evaluate(
-                calculus.substitute(request.expression, fields), lambda leaf, s=symbols: s[leaf.name]
+                calculus.substitute(observable.expression, fields), lambda leaf, s=symbols: s[leaf.name]
             )
-            answers.append(np.broadcast_to(value, (len(latents), len(request.points))))
-        return answers
-
-    def predict(self, latents):
-        requests = [Request(table.expression, table.points) for table in self.statement.tables]
-        return np.hstack([np.zeros((len(latents), 0)), *self.evaluate(latents, requests)])
+            answers.append(np.broadcast_to(value, (len(latents), len(observable.points))))
+        return np.hstack([np.zeros((len(latents), 0)), *answers])
 
     def describe(self):
         return {"latents": self.size}
@@ -76,7 +72,7 @@ def formula_is_a_model(monkeypatch):
 
 def exact_moments(posterior):
     """Of the latents, for predictions that are linear in them and known normal noise."""
-    at = posterior.model.predict(np.vstack([np.zeros(posterior.model.size), np.eye(posterior.model.size)]))
+    at = posterior.model.observe(np.vstack([np.zeros(posterior.model.size), np.eye(posterior.model.size)]))
     white = posterior.noise.whiten(np.vstack([posterior.noise.observed, at[1:]]) - at[0], at[0], np.zeros(0))
     covariance = np.linalg.inv(np.eye(posterior.model.size) + white[1:] @ white[1:].T)
     return covariance @ white[1:] @ white[0], covariance

@@ -9,13 +9,13 @@ from pdeinfer.engines.approximate.population import MOST_ADAPTED, adapted
 from pdeinfer.engines.execution.run import Draws, Run
 from pdeinfer.posterior.checks import Check
 from pdeinfer.posterior.linearised import with_derivatives
-from pdeinfer.posterior.model import Layered
+from pdeinfer.posterior.model import ConditionallyLinear
 from pdeinfer.posterior.posterior import Posterior
 from pdeinfer.problem.settings import EngineSettings
 
 
 def run(posterior: Posterior, settings: EngineSettings, run: Run) -> Draws:
-    if isinstance(posterior.model, Layered):
+    if isinstance(posterior.model, ConditionallyLinear):
         from pdeinfer.engines.mcmc.hamiltonian import hmc
 
         return _explained(hmc.run(posterior, settings, run), "hmc, as no Gaussian describes a network's weights")

@@ -11,7 +11,7 @@ from pdeinfer.errors import InputError
 from pdeinfer.posterior.checks import Check
 from pdeinfer.posterior.likelihood import compression
 from pdeinfer.posterior.likelihood.noise import Noise
-from pdeinfer.posterior.minibatches import Streamed
+from pdeinfer.posterior.model import Observing, observables_of
 from pdeinfer.posterior.posterior import Posterior
 from pdeinfer.problem.statement import Statement
 
@@ -53,7 +53,7 @@ def fit(statement: Statement, model: str, engine: str, run: Run, build: Build, s
 
 
 def on_all_rows(statement: Statement, built: Posterior) -> Posterior:
-    return Posterior(statement, Streamed(built.model, statement.tables), Noise.of(statement))
+    return Posterior(statement, Observing(built.model, observables_of(statement.tables)), Noise.of(statement))
 
 
 def _by_compression(statement: Statement, engine: str, run: Run, build: Build, sample: Sample) -> Fitted:

@@ -1,13 +1,12 @@
-"""Models by finite differences: one made linear about a point, and a black box given a Jacobian."""
+"""Wrappers about derivatives: a model made linear about a point, and a black box that passes for smooth."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import cache
 from typing import Any
 
 import numpy as np
 
-from pdeinfer.posterior.model import Linearization, Model, Request
+from pdeinfer.posterior.model import Constants, ForwardModel, Observable, Observables, Traits, Wrapper
 from pdeinfer.posterior.posterior import Posterior
 from pdeinfer.symbolic import calculus
 from pdeinfer.symbolic.expression import Field, Function
@@ -16,49 +15,12 @@ _POINT = "linearised_about"
 _NUDGE = 1e-7
 
 
-@dataclass(frozen=True, eq=False)
-class Wrapper:
-    """The same model; subclasses change one thing about it."""
-
-    model: Model
-
-    @property
-    def kind(self) -> str:
-        return self.model.kind
-
-    @property
-    def size(self) -> int:
-        return self.model.size
-
-    def predict(self, latents: np.ndarray) -> np.ndarray:
-        return self.model.predict(latents)
-
-    def evaluate(
-        self, latents: np.ndarray, requests: Sequence[Request], constants: Mapping[str, float] | None = None
-    ) -> list[np.ndarray]:
-        return self.model.evaluate(latents, requests, constants)
-
-    def describe(self) -> dict[str, Any]:
-        return self.model.describe()
-
-    def state(self) -> dict[str, np.ndarray]:
-        return self.model.state()
-
-
 class Differenced(Wrapper):
-    """Central differences, with a step long enough to ignore a solver's tolerance. Good enough for a proposal."""
+    """A black box whose finite differences are taken for derivatives. They are good enough for a proposal."""
 
-    def linearize(self, latent: np.ndarray) -> Linearization:
-        value = self.predict(latent[None])[0]
-
-        @cache
-        def jacobian() -> np.ndarray:
-            steps = 1e-3 * np.eye(self.size)
-            above, below = np.split((self.predict(latent + np.vstack([steps, -steps])) - value) / 1e-3, 2)
-            one_sided = np.where(np.isfinite(above), above, -below)
-            return np.nan_to_num(np.where(np.isfinite(above - below), (above - below) / 2, one_sided)).T
-
-        return Linearization.dense(value, jacobian)
+    @property
+    def traits(self) -> Traits:
+        return replace(self.model.traits, differentiable=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,28 +33,29 @@ class Linearised(Wrapper):
 
     point: np.ndarray
 
-    def predict(self, latents: np.ndarray) -> np.ndarray:
-        return self._tangent(lambda near: [self.model.predict(near)], latents)[0]
+    @property
+    def traits(self) -> Traits:
+        return replace(self.model.traits, linear=True)
 
-    def evaluate(
-        self, latents: np.ndarray, requests: Sequence[Request], constants: Mapping[str, float] | None = None
-    ) -> list[np.ndarray]:
+    def observe(self, latents: np.ndarray, observables: Observables = None, constants: Constants = None) -> np.ndarray:
         """Only fields and unknown functions are linearised; the expression around them is exact."""
+        if observables is None:
+            return self._tangent(lambda near: [self.model.observe(near)], latents)[0]
         results = []
-        for request in requests:
-            expression = calculus.expand(request.expression)
+        for observable in observables:
+            expression = calculus.expand(observable.expression)
             leaves = calculus.leaves(expression)
             fields = [leaf for leaf in leaves if isinstance(leaf, Field | Function)]
             others = list(leaves.difference(fields))
 
-            def at(near: np.ndarray, wanted: list = fields, request: Request = request) -> list[np.ndarray]:
-                parts = [request._replace(expression=leaf) for leaf in wanted]
-                return self.model.evaluate(near, parts, constants) if parts else []
+            def at(near: np.ndarray, wanted: list = fields, observable: Observable = observable) -> list[np.ndarray]:
+                parts = [observable._replace(expression=leaf) for leaf in wanted]
+                return self.model.observe_each(near, parts, constants) if parts else []
 
             values = dict(zip(fields + others, self._tangent(at, latents) + at(latents, others), strict=True))
             result = calculus.evaluate(expression, values.__getitem__)
-            results.append(np.broadcast_to(result, (len(latents), len(request.points))))
-        return results
+            results.append(np.broadcast_to(result, (len(latents), len(observable.points))))
+        return np.hstack(results)
 
     def describe(self) -> dict[str, Any]:
         return self.model.describe() | {"linearised": True}
@@ -105,15 +68,15 @@ class Linearised(Wrapper):
         return [values[0] + (values[1:] - values[0]) / _NUDGE for values in function(near)]
 
 
-def for_gaussian_draws(model: Model, point: np.ndarray) -> Model | None:
+def for_gaussian_draws(model: ForwardModel, point: np.ndarray) -> ForwardModel | None:
     """The tangent of a network at `point`; None for a model that can read such draws itself."""
-    return Linearised(model, point) if model.kind == "network" and not getattr(model, "is_linear", False) else None
+    return Linearised(model, point) if model.traits.overparameterised and not model.traits.linear else None
 
 
 def with_derivatives(posterior: Posterior) -> Posterior:
     return posterior if posterior.differentiable else replace(posterior, model=Differenced(posterior.model))
 
 
-def restored(model: Model, state: Mapping[str, np.ndarray]) -> Model:
+def restored(model: ForwardModel, state: Mapping[str, np.ndarray]) -> ForwardModel:
     """`model`, linearised again if it was when `state` was taken."""
     return Linearised(model, state[_POINT]) if _POINT in state else model

@@ -6,10 +6,12 @@ from functools import cached_property
 
 import numpy as np
 
-from pdeinfer.posterior.checks import Check
 from pdeinfer.posterior.likelihood.compression import is_long, is_separable
-from pdeinfer.posterior.linearised import Wrapper
-from pdeinfer.posterior.model import Divisible, Model, Request, SelfChecking, serves_near_fit_only
+from pdeinfer.posterior.model import (
+    ForwardModel,
+    Observing,
+    observables_of,
+)
 from pdeinfer.posterior.posterior import Posterior
 from pdeinfer.problem.measurements import subset
 from pdeinfer.problem.statement import Statement, Table
@@ -17,31 +19,14 @@ from pdeinfer.problem.statement import Statement, Table
 _KEPT_NUMBERS = 6e7  # rows * latents of the batches that are kept ready
 
 
-@dataclass(frozen=True, eq=False)
-class Streamed(Wrapper):
-    """A model that was built on other rows, and holds nothing for those of `tables`."""
-
-    tables: Sequence[Table]
-
-    @property
-    def near_fit_only(self) -> bool:
-        return serves_near_fit_only(self.model)
-
-    def checks(self, latents: np.ndarray) -> list[Check]:
-        return self.model.checks(latents) if isinstance(self.model, SelfChecking) else []
-
-    def predict(self, latents: np.ndarray) -> np.ndarray:
-        return np.hstack(self.evaluate(latents, [Request(t.expression, t.points, t.side) for t in self.tables]))
-
-
-def streamed_if_long(statement: Statement, make: Callable[[Statement], Model]) -> Model:
+def streamed_if_long(statement: Statement, make: Callable[[Statement], ForwardModel]) -> ForwardModel:
     """For a `make` whose map from latents to fields does not depend on the rows."""
     if not any(map(is_long, statement.tables)):
         return make(statement)
     few = tuple(
         subset(table, np.arange(0, len(table.value), 1 + len(table.value) // 1000)) for table in statement.tables
     )
-    return Streamed(make(replace(statement, tables=few)), statement.tables)
+    return Observing(make(replace(statement, tables=few)), observables_of(statement.tables))
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,12 +38,8 @@ class Batched(Posterior):
     _kept: dict[int, Posterior] = field(default_factory=dict)
 
     @cached_property
-    def _inner(self) -> Model:
-        return self.model.model if isinstance(self.model, Streamed) else self.model
-
-    @cached_property
     def _long(self) -> list[Table]:
-        tables = self.statement.tables if isinstance(self._inner, Divisible) else ()
+        tables = self.statement.tables if self.model.traits.cost_per_row else ()
         return [table for table in tables if is_separable(table) and len(table.value) > self.batch_rows]
 
     @cached_property
@@ -69,7 +50,7 @@ class Batched(Posterior):
 
     @cached_property
     def rest(self) -> Posterior:
-        if not self.count and self._inner is self.model:
+        if not self.count and not isinstance(self.model, Observing):
             return Posterior(self.statement, self.model, self.noise)
         return self._on([table for table in self.statement.tables if table not in self._long])
 
@@ -100,5 +81,5 @@ class Batched(Posterior):
         return self._on([subset(table, np.sort(order[index :: self.count])) for table, order in pairs])
 
     def _on(self, tables: Sequence[Table]) -> Posterior:
-        assert isinstance(self._inner, Divisible)
-        return Posterior(replace(self.statement, tables=tuple(tables)), self._inner.on(tables), self.noise.on(tables))
+        model = self.model.observing(observables_of(tables))
+        return Posterior(replace(self.statement, tables=tuple(tables)), model, self.noise.on(tables))

@@ -1,12 +1,13 @@
-"""What a model must offer, and the further abilities that it may declare.
+"""`ForwardModel`, which every model is, and the further abilities that one may have.
 
 A model's latent vector has a standard normal prior. The scalar unknowns come first, in the order of the statement;
 the model's own coefficients follow. Noise parameters are not the model's business. A failed solve gives NaN.
-Chains share a model between threads only if it is `Traceable` or has a true attribute `thread_safe`.
 """
 
-from collections.abc import Callable, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass
+from enum import IntEnum
+from functools import cache
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
@@ -18,58 +19,174 @@ from pdeinfer.symbolic.expression import Expression
 
 type Array = Any  # NumPy's, JAX's, or a tracer
 type Product = Callable[[np.ndarray], np.ndarray]  # a linear map that takes and gives one vector a row
+type Constants = Mapping[str, float] | None  # in place of the stated ones
+type Observables = Sequence[Observable] | None  # None stands for the rows of all fitted tables
+
+_DIFFERENCE_STEP = 1e-3  # long enough to ignore a solver's tolerance
 
 
-class Request(NamedTuple):
-    """An expression to evaluate at `points`, shaped (count, axes)."""
+class Observable(NamedTuple):
+    """An expression at `points`, shaped (count, axes). Its normals are those of `side`."""
 
     expression: Expression
     points: np.ndarray
     side: Side | None = None
 
 
+def observables_of(tables: Iterable[Table]) -> list[Observable]:
+    """Return what each table measures."""
+    return [Observable(table.expression, table.points, table.side) for table in tables]
+
+
+def key_of(observables: Observables, constants: Constants = None) -> tuple:
+    """Return a hashable value that is equal for equal questions."""
+    places = ((each.expression, each.side, np.asarray(each.points).tobytes()) for each in observables or ())
+    return observables is None, *places, *(constants or {}).items()
+
+
+def by_observable(values: np.ndarray, observables: Sequence[Observable]) -> list[np.ndarray]:
+    """Split values (..., rows) into each observable's own."""
+    ends = np.cumsum([len(observable.points) for observable in observables])
+    return np.split(values, ends[:-1], axis=-1) if observables else []
+
+
 @dataclass(frozen=True)
 class Linearization:
-    """Predictions at one latent vector, and products with their Jacobian J. Both products take one vector a row."""
+    """Observed values at one latent vector, and products with their Jacobian J. Both take one vector a row."""
 
     value: np.ndarray
-    jvp: Callable[[np.ndarray], np.ndarray]  # (count, latent) -> (count, rows)
-    vjp: Callable[[np.ndarray], np.ndarray]  # (count, rows) -> (count, latent)
+    jvp: Product  # (count, latent) -> (count, rows)
+    vjp: Product  # (count, rows) -> (count, latent)
     jacobian: Callable[[], np.ndarray] | None = None  # all of J, (rows, latent), where that beats products
     # hessian(weights, metric) is the product v -> J' metric(J v) + sum_i weights[i] (Hessian of row i) v.
     hessian: Callable[[np.ndarray, Product], Product] | None = None
 
     @staticmethod
     def dense(value: np.ndarray, jacobian: Callable[[], np.ndarray]) -> "Linearization":
+        """Return the linearization whose products go through the whole Jacobian."""
         return Linearization(value, lambda v: v @ jacobian().T, lambda w: w @ jacobian(), jacobian)
 
 
-class Model(Protocol):
+class Cost(IntEnum):
+    """What one draw costs a model."""
+
+    FORMULA = 0  # no equation is solved
+    SOLVE = 1  # a solve, which many draws can share out or vectorise
+    CALL = 2  # a run of another program, one draw at a time
+    SECONDS = 3  # so long that no sampler can afford it
+
+
+@dataclass(frozen=True, eq=False)
+class Traits:
+    """Plain facts about a model, by which engines suit themselves to it."""
+
+    name: str  # for messages, and to restore it from a result; never to be tested
+    cost: Cost = Cost.SOLVE
+    start: np.ndarray | None = None  # a latent vector that fits the data, if one is known
+    differentiable: bool = True  # else `linearize` takes finite differences
+    thread_safe: bool = False
+    near_fit_only: bool = False  # too slow or too rough at draws of the prior, for a search for modes or a plot
+    overparameterised: bool = False  # as a network is: each mode has countless copies, and zero is a saddle point
+    linear: bool = False  # whether the fields are linear in the latents
+    cost_per_row: bool = False  # whether time and memory grow with rows * latents
+    mode_tolerance: float = 0.0  # the least gain in log density that can be told from the solver's error
+
+
+class ForwardModel:
+    """A map from latents to the values of expressions in the fields. Subclasses define the first three members."""
+
     @property
-    def kind(self) -> str: ...
+    def traits(self) -> Traits:
+        """What engines may assume."""
+        raise NotImplementedError
 
     @property
     def size(self) -> int:
         """The length of the latent vector."""
+        raise NotImplementedError
 
-    def predict(self, latents: np.ndarray) -> np.ndarray:
-        """(count, latent) -> (count, rows): the rows of all fitted tables, one table after another."""
+    def observe(self, latents: np.ndarray, observables: Observables = None, constants: Constants = None) -> np.ndarray:
+        """Map latents (count, size) to values (count, rows): each observable at its points, one after another."""
+        raise NotImplementedError
 
-    def evaluate(
-        self, latents: np.ndarray, requests: Sequence[Request], constants: Mapping[str, float] | None = None
+    def observe_each(
+        self, latents: np.ndarray, observables: Sequence[Observable], constants: Constants = None
     ) -> list[np.ndarray]:
-        """One array (count, points) for each request, with `constants` in place of the stated ones."""
+        """Return one array (count, points) for each observable."""
+        return by_observable(self.observe(latents, observables, constants), observables) if observables else []
+
+    def linearize(self, latent: np.ndarray, observables: Observables = None) -> Linearization:
+        """Return the observed values at `latent` with their derivatives; by default from central differences."""
+        value = self.observe(latent[None], observables)[0]
+
+        @cache
+        def jacobian() -> np.ndarray:
+            steps = _DIFFERENCE_STEP * np.eye(self.size)
+            around = self.observe(latent + np.vstack([steps, -steps]), observables)
+            above, below = np.split((around - value) / _DIFFERENCE_STEP, 2)
+            one_sided = np.where(np.isfinite(above), above, -below)
+            return np.nan_to_num(np.where(np.isfinite(above - below), (above - below) / 2, one_sided)).T
+
+        return Linearization.dense(value, jacobian)
+
+    def observing(self, observables: Sequence[Observable]) -> "ForwardModel":
+        """Return the same map from latents to fields, with these in place of the fitted rows."""
+        return Observing(self, observables)
+
+    def checks(self, latents: np.ndarray) -> list[Check]:
+        """Return what the model knows of its own soundness, for the posterior that `latents` represent."""
+        return []
 
     def describe(self) -> dict[str, Any]:
-        """What the model chose (sizes, default priors), as JSON values for the user to read."""
+        """Return what the model chose (sizes, default priors), as JSON values for the user to read."""
+        return {}
 
     def state(self) -> dict[str, np.ndarray]:
-        """The arrays from which the model's `restore` rebuilds this same map from latents to fields."""
+        """Return the arrays from which the model's `restore` rebuilds this same map from latents to fields."""
+        return {}
 
 
-@runtime_checkable
-class Differentiable(Protocol):
-    def linearize(self, latent: np.ndarray) -> Linearization: ...
+@dataclass(frozen=True, eq=False)
+class Wrapper(ForwardModel):
+    """The same model, without its further abilities. Subclasses change one thing about it."""
+
+    model: ForwardModel
+
+    @property
+    def traits(self) -> Traits:
+        return self.model.traits
+
+    @property
+    def size(self) -> int:
+        return self.model.size
+
+    def observe(self, latents: np.ndarray, observables: Observables = None, constants: Constants = None) -> np.ndarray:
+        return self.model.observe(latents, observables, constants)
+
+    def checks(self, latents: np.ndarray) -> list[Check]:
+        return self.model.checks(latents)
+
+    def describe(self) -> dict[str, Any]:
+        return self.model.describe()
+
+    def state(self) -> dict[str, np.ndarray]:
+        return self.model.state()
+
+
+@dataclass(frozen=True, eq=False)
+class Observing(Wrapper):
+    """A model that was built on other rows, and holds nothing for those that it now fits."""
+
+    fitted: Sequence[Observable]
+
+    def observe(self, latents: np.ndarray, observables: Observables = None, constants: Constants = None) -> np.ndarray:
+        return self.model.observe(latents, self.fitted if observables is None else observables, constants)
+
+    def linearize(self, latent: np.ndarray, observables: Observables = None) -> Linearization:
+        return self.model.linearize(latent, self.fitted if observables is None else observables)
+
+    def observing(self, observables: Sequence[Observable]) -> ForwardModel:
+        return self.model.observing(observables)
 
 
 @runtime_checkable
@@ -77,76 +194,52 @@ class Traceable(Protocol):
     """A JAX pytree, so that compiled code takes it as an argument and serves other data of the same shape."""
 
     def forward(self, latent: Array) -> Array:
-        """One row of `predict`, traceable, and computed in the precision of `latent` where that is safe."""
+        """Return the fitted rows for one latent vector, traceably, and in its precision where that is safe."""
 
 
 @runtime_checkable
-class Layered(Protocol):
+class ConditionallyLinear(Protocol):
     """Once the rest of the latent vector is held, the latents from `held` to `inner` act almost linearly."""
 
     @property
-    def held(self) -> int: ...
+    def held(self) -> int:
+        """Where the almost linear latents begin."""
 
     @property
-    def inner(self) -> int: ...
+    def inner(self) -> int:
+        """Where they end."""
 
     @property
     def layers(self) -> tuple[slice, ...]:
         """Runs of latents of like stiffness, which cover the latent vector."""
 
     def given(self, outer: Array) -> Any:
-        """The model of the inner latents, given all others.
+        """Return the model of the inner latents, given all others.
 
         That of a `Traceable` model has `forward(inner)`, `slopes(inner)`, and `affine(slopes)`, the offset and matrix
-        of the predictions under those slopes. Else `held` is 0, and it is `Differentiable` and has `affine()`, which
+        of the predictions under those slopes. Else `held` is 0, and it is a `ForwardModel` with `affine()`, which
         holds near the data's fit and takes no solve.
         """
 
-
-@runtime_checkable
-class Widenable(Layered, Protocol):
     def widened(self) -> Any:
-        """A `Differentiable` model with Gaussian fields of the same prior covariance. It has `affine(slopes)` too."""
-
-
-@runtime_checkable
-class Divisible(Protocol):
-    def on(self, tables: Sequence[Table]) -> Model:
-        """The same map from latents to fields, with other rows, at a cost in proportion to their number."""
-
-
-@runtime_checkable
-class Prefitted(Protocol):
-    def starts(self) -> np.ndarray:
-        """Latent vectors (count, latent) that fit the data, found while the model chose its resolution."""
+        """Return a model with Gaussian fields of the same prior covariance and with `affine(slopes)`, or None."""
 
 
 @runtime_checkable
 class Coarsenable(Protocol):
     @property
-    def rough(self) -> Model:
+    def rough(self) -> ForwardModel:
         """A cheaper model of the same latents, good enough to look for modes and to plot the prior; or itself."""
 
 
-def roughly(model: Model) -> Model:
+def roughly(model: ForwardModel) -> ForwardModel:
     return model.rough if isinstance(model, Coarsenable) else model
-
-
-@runtime_checkable
-class Anchored(Protocol):
-    @property
-    def near_fit_only(self) -> bool:
-        """Whether it is too slow or too rough at draws of the prior, for a search for modes or for a plot."""
-
-
-def serves_near_fit_only(model: Model) -> bool:
-    return isinstance(model, Anchored) and model.near_fit_only
 
 
 @runtime_checkable
 class Interpolating(Protocol):
     @property
-    def interpolated(self) -> Model:
+    def interpolated(self) -> ForwardModel:
         """For an engine's many calls: with a checked polynomial in place of solves near the mode, if it has one."""
 
 
@@ -156,7 +249,6 @@ class Costly(Protocol):
 
     journal: Journal
     start: np.ndarray | None  # of the search for the mode
-    mode_tolerance: float  # the least gain in log density that can be told from the solver's error
 
     @property
     def size(self) -> int: ...
@@ -164,26 +256,20 @@ class Costly(Protocol):
     @property
     def lessons(self) -> Sized: ...
 
-    def coarser(self) -> Model | None:
+    def coarser(self) -> ForwardModel | None:
         """The same model on the mesh that this one's search starts from."""
 
-    def finer(self) -> Model | None:
+    def finer(self) -> ForwardModel | None:
         """With every cell halved; None if the user has declined that."""
 
-    def precise(self, tolerance: float) -> Model:
+    def precise(self, tolerance: float) -> ForwardModel:
         """With its solves taken to this relative residual."""
 
     def learn(self, latent: np.ndarray) -> None:
         """Keep the solution and its slopes here as a lesson, unless the solve fails."""
 
-    def emulator(self, whiten: Product) -> Model:
+    def emulator(self, whiten: Product) -> ForwardModel:
         """From all lessons so far. `whiten` weighs the fitted rows against their noise."""
 
     def portray(self, latent: np.ndarray) -> None:
         """Keep the solution here for plots."""
-
-
-@runtime_checkable
-class SelfChecking(Protocol):
-    def checks(self, latents: np.ndarray) -> list[Check]:
-        """Whether the discretisation is fine enough for the posterior that `latents` (count, latent) represent."""

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from pdeinfer.posterior.model import Request
+from pdeinfer.posterior.model import Observable
 from pdeinfer.posterior.posterior import Posterior
 from pdeinfer.problem.statement import Axis, Quantity, Statement
 from pdeinfer.symbolic.expression import Function
@@ -65,8 +65,8 @@ class Monitor:
         self.strict = np.arange(len(self.labels)) < len(self.labels) - len(statement.defined) * len(self.points)
 
     def __call__(self, latents: np.ndarray) -> np.ndarray:
-        requests = [Request(quantity.expression, self.points) for quantity in self.quantities]
-        fields = self.posterior.model.evaluate(self.posterior.split(latents)[0], requests) if requests else []
+        observables = [Observable(quantity.expression, self.points) for quantity in self.quantities]
+        fields = self.posterior.model.observe_each(self.posterior.split(latents)[0], observables) if observables else []
         scalars = self.posterior.scalars(latents)
         return np.column_stack([np.empty((len(latents), 0)), *(scalars[name] for name in self.scalars), *fields])
 

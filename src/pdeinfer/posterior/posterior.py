@@ -10,7 +10,7 @@ import numpy as np
 
 from pdeinfer.errors import InputError
 from pdeinfer.posterior.likelihood.noise import Noise
-from pdeinfer.posterior.model import Array, Differentiable, Linearization, Model, Traceable
+from pdeinfer.posterior.model import Array, ForwardModel, Linearization, Traceable
 from pdeinfer.posterior.prior.scalars import Unknowns
 from pdeinfer.problem.statement import Statement
 
@@ -37,7 +37,7 @@ class Posterior:
     """The latent vector is [scalar unknowns | the model's coefficients | noise parameters]."""
 
     statement: Statement
-    model: Model
+    model: ForwardModel
     noise: Noise
 
     @property
@@ -50,7 +50,7 @@ class Posterior:
 
     @property
     def differentiable(self) -> bool:
-        return isinstance(self.model, Differentiable)
+        return self.model.traits.differentiable
 
     @property
     def potential(self) -> Potential | None:
@@ -73,7 +73,7 @@ class Posterior:
         return ", ".join(f"{name} = {value:.4g}" for name, value in self.scalars(latent).items()) or "the prior mean"
 
     def predict(self, latents: np.ndarray) -> np.ndarray:
-        return self.model.predict(self.split(latents)[0])
+        return self.model.observe(self.split(latents)[0])
 
     def misfit(self, latents: np.ndarray) -> np.ndarray:
         """The negative log likelihood of each row of `latents`; infinite where the solve failed."""
@@ -93,8 +93,10 @@ class Posterior:
 
     def linearize(self, latent: np.ndarray) -> Linearization:
         """The predictions, and their Jacobian in the model's block."""
-        if not isinstance(self.model, Differentiable):
-            raise InputError(f"the {self.model.kind} model gives no derivatives; the engines eki and pcn need none")
+        if not self.differentiable:
+            raise InputError(
+                f"the {self.model.traits.name} model gives no derivatives; the engines eki and pcn need none"
+            )
         return self.model.linearize(self.split(latent)[0])
 
     def potential_and_gradient(self, latent: np.ndarray) -> tuple[float, np.ndarray]:

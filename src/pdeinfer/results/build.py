@@ -16,7 +16,7 @@ from scipy.special import ndtri
 from pdeinfer.engines.execution.run import Draws
 from pdeinfer.errors import InferenceError
 from pdeinfer.posterior.checks import Check
-from pdeinfer.posterior.model import Request
+from pdeinfer.posterior.model import Observable
 from pdeinfer.posterior.posterior import Posterior
 from pdeinfer.problem.problem import Problem
 from pdeinfer.problem.questions import Query, queries_of
@@ -115,8 +115,8 @@ class _Builder:
 
     @cached_property
     def examination(self) -> Examination:
-        alongside: dict[object, list[Request]] = {output: output.requests() for output in self.solved_outputs}
-        alongside |= {batch: batch.requests for batch in self.batches if self._shares_solves(batch)}
+        alongside: dict[object, list[Observable]] = {output: output.observables() for output in self.solved_outputs}
+        alongside |= {batch: batch.observables for batch in self.batches if self._shares_solves(batch)}
         return Examination.of(self.posterior, self.latents(self.few), alongside, self.rng)
 
     @cached_property
@@ -144,7 +144,7 @@ class _Builder:
         return list(prediction.batches_of(self.posterior, self.latents_group["latent"], self.queries))
 
     def _shares_solves(self, batch: prediction.Batch) -> bool:
-        small = sum(len(request.points) for request in batch.requests) <= MOST_POINTS
+        small = sum(len(observable.points) for observable in batch.observables) <= MOST_POINTS
         return small and not batch.reductions[0].query.constants and np.array_equal(batch.latents["draw"], self.few)
 
     @cached_property
@@ -224,9 +224,9 @@ class _Builder:
     def _values(self, outputs: list[Output], kept: np.ndarray | slice) -> dict[Output, list[np.ndarray]]:
         """Those that the engine did not evaluate share their solves."""
         asked = [output for output in outputs if not self._is_given(output)]
-        requests = [request for output in asked for request in output.requests()]
+        observables = [observable for output in asked for observable in output.observables()]
         dtypes = [np.float32 if output.axes else float for output in asked for _ in output.components]
-        values = iter(evaluate(self.posterior, self.latents(kept), requests, dtypes=dtypes) if asked else ())
+        values = iter(evaluate(self.posterior, self.latents(kept), observables, dtypes=dtypes) if asked else ())
         return {
             output: [
                 next(values) if output in asked else output.cut(self.draws.on_grid[part.name], kept)
@@ -247,7 +247,7 @@ class _Builder:
             "format": summary.FORMAT,
             "trusted": trusted,
             "adequate": summary.is_adequate(checks, validated),
-            "model": self.posterior.model.kind,
+            "model": self.posterior.model.traits.name,
             "engine": self.draws.engine,
             "seconds": None,
             "unknowns": {name: self._unknown(name) for name in self.scalars},

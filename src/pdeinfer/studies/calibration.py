@@ -15,7 +15,7 @@ from pdeinfer.engines.execution.run import Run
 from pdeinfer.engines.execution.workers import Workers
 from pdeinfer.errors import InferenceError, InputError
 from pdeinfer.inference import choose_model, fit, posterior_of, with_settings
-from pdeinfer.posterior.model import Request
+from pdeinfer.posterior.model import Observable
 from pdeinfer.posterior.outputs import outputs, probe_points
 from pdeinfer.posterior.posterior import Posterior
 from pdeinfer.problem.problem import Problem
@@ -149,7 +149,9 @@ def _trial(prior: Posterior, seed: int, number: int) -> tuple[_Trial, int]:
             parts = np.split(values, np.cumsum([len(table.value) for table in tables])[:-1])
             by_table = {table.name: part for table, part in zip(tables, parts, strict=True)}
             return _Trial(int(rng.integers(2**31)), by_table, _watched(prior, latent)), misses
-    raise InferenceError(f"the {prior.model.kind} model solved none of {_TRIES} draws of the prior; narrow the priors")
+    raise InferenceError(
+        f"the {prior.model.traits.name} model solved none of {_TRIES} draws of the prior; narrow the priors"
+    )
 
 
 def _watched(posterior: Posterior, latents: np.ndarray) -> dict[str, np.ndarray]:
@@ -157,7 +159,7 @@ def _watched(posterior: Posterior, latents: np.ndarray) -> dict[str, np.ndarray]
     statement, points = posterior.statement, probe_points(posterior.statement)
     points = points[:: -(-len(points) // _POINTS)]
     quantities = outputs(statement)
-    fields = evaluate(posterior, latents, [Request(quantity.expression, points) for quantity in quantities])
+    fields = evaluate(posterior, latents, [Observable(quantity.expression, points) for quantity in quantities])
     scalars = {name: values[:, None] for name, values in posterior.scalars(latents).items()}
     return scalars | {quantity.name: values for quantity, values in zip(quantities, fields, strict=True)}
 

@@ -9,7 +9,7 @@ import pandas as pd
 
 from pdeinfer.errors import InferenceError, InputError
 from pdeinfer.inference import infer
-from pdeinfer.posterior.model import Request
+from pdeinfer.posterior.model import Observable
 from pdeinfer.problem.measurements import subset
 from pdeinfer.problem.messages import no_such
 from pdeinfer.problem.problem import Problem
@@ -110,9 +110,9 @@ def _scores(result: Result, scored: Mapping[str, np.ndarray]) -> list[dict[str, 
     parts = [(table, np.isin(table.index, scored.get(table.name, []))) for table in posterior.statement.held_out]  # type: ignore[arg-type]
     tables = [examined_rows(subset(table, rows))[1] for table, rows in parts if rows.any()]
     latents = result.latents.values[:, groups.thinned(result.latents.shape, SOLVED_DRAWS)].reshape(-1, posterior.size)
-    requests = [Request(table.expression, table.points, table.side) for table in tables]
+    observables = [Observable(table.expression, table.points, table.side) for table in tables]
     rng, rows = np.random.default_rng(record["seed"]), []
-    for table, predicted in zip(tables, evaluate(posterior, latents, requests), strict=True):
+    for table, predicted in zip(tables, evaluate(posterior, latents, observables), strict=True):
         solved = np.isfinite(predicted).all(axis=1)
         if not solved.any():
             raise InferenceError(f"no draw gives a finite value for the held-out rows of {table.name}")

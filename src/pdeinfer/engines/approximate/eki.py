@@ -136,7 +136,7 @@ class _Inversion:
         weights = np.array([jacobian.step(residual + rate * pull, no_offset, 1 / rate)[0] for rate in rates])
         trials = (1 - rates[:, None]) * self.mean + ensemble.moves(weights)
         foreseen = rates[:, None] * pull + weights @ jacobian.matrix.T
-        found = ensemble.whiten(self.posterior.model.predict(trials) - observed, self.noise)
+        found = ensemble.whiten(self.posterior.model.observe(trials) - observed, self.noise)
         surprise = np.sum((found - residual - foreseen) ** 2, axis=1)
         good = np.flatnonzero(surprise < 0.25 * np.sum(foreseen**2, axis=1) + 0.1)
         self.rate = rates[good[0]] if len(good) else max(rates[-1], 1e-20)

@@ -1,7 +1,6 @@
 """One ensemble of `eki`: members scattered about a mean, what they predict, and their Kalman update."""
 
 from dataclasses import replace
-from typing import cast
 
 import numpy as np
 
@@ -10,7 +9,6 @@ from pdeinfer.posterior.gaussian.affine import Affine
 from pdeinfer.posterior.gaussian.curvature import DenseJacobian
 from pdeinfer.posterior.gaussian.gauss_newton import Local
 from pdeinfer.posterior.gaussian.marginal_noise import NoiseFit
-from pdeinfer.posterior.model import Model
 from pdeinfer.posterior.posterior import Posterior
 
 
@@ -22,12 +20,12 @@ class Ensemble:
     """
 
     def __init__(self, posterior: Posterior, mean: np.ndarray, scatter: np.ndarray, shrink: float) -> None:
-        predictions = posterior.model.predict(np.vstack([mean, (1 - shrink) * mean, mean + shrink * scatter]))
+        predictions = posterior.model.observe(np.vstack([mean, (1 - shrink) * mean, mean + shrink * scatter]))
         changes = (predictions[2:] - predictions[0]) / shrink
         solved = np.isfinite(changes).all(axis=1)
         if solved.sum() < 2:
             where = posterior.describe(np.append(mean, np.zeros(posterior.noise.size)))
-            raise InferenceError(f"the {posterior.model.kind} model fails for the whole ensemble, near {where}")
+            raise InferenceError(f"the {posterior.model.traits.name} model fails for the whole ensemble, near {where}")
         self.mean, self.predicted = mean, predictions[0]
         self.scatter: np.ndarray = scatter if solved.all() else scatter[solved]
         self.changes: np.ndarray = changes[solved]
@@ -39,7 +37,7 @@ class Ensemble:
             self.slopes = self.changes / np.sqrt(len(self.changes))
             self.towards_prior = np.nan_to_num(predictions[1] - predictions[0]) / shrink
         origin = self.predicted + self.towards_prior
-        self.linear = replace(posterior, model=cast(Model, Affine("ensemble", origin, self.slopes.T)))
+        self.linear = replace(posterior, model=Affine(posterior.model, origin, self.slopes.T))
 
     def noise_fit(self) -> NoiseFit:
         return NoiseFit(Local(self.linear, np.zeros(len(self.slopes))), np.zeros(self.linear.size), integrate=True)

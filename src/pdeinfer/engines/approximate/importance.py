@@ -10,7 +10,7 @@ from pdeinfer.engines.diagnostics import diagnose
 from pdeinfer.engines.execution.run import Draws, Run
 from pdeinfer.engines.execution.spread import spread
 from pdeinfer.posterior.checks import Check
-from pdeinfer.posterior.model import Costly
+from pdeinfer.posterior.model import Cost
 from pdeinfer.posterior.posterior import Posterior
 
 _COMFORTABLE_K = 0.5  # nearer the limit, the estimate is confirmed on more draws
@@ -120,11 +120,7 @@ def weigh(
 ) -> Weighted:
     """Draw `count` times; or until the weights pass, or show that they would need too many draws to."""
     rng, solving = run.rng(30, stream), spread(posterior, run)
-    batch = (
-        32
-        if posterior.size > 5000 or posterior.model.kind == "external" or isinstance(posterior.model, Costly)
-        else _PILOT
-    )
+    batch = 32 if posterior.size > 5000 or posterior.model.traits.cost >= Cost.CALL else _PILOT
     most = max(_PILOT, int(_MOST_NUMBERS / max(posterior.size, 1))) if count is None else count
     weighted = Weighted(posterior, np.empty((0, posterior.size)), np.empty(0), run.rng(31).random())
     look, second_look = count or batch, False

@@ -40,14 +40,14 @@ def run(posterior: Posterior, settings: EngineSettings, run: Run) -> Draws:
 def approximate(
     posterior: Posterior, settings: EngineSettings, run: Run, least_efficiency: float = 0.05
 ) -> Approximation:
-    network = posterior.model.kind == "network"  # its modes are countless copies of each other
-    mode = (modes.best_mode if network else modes.first_mode)(posterior, settings, run)
+    copied = posterior.model.traits.overparameterised
+    mode = (modes.best_mode if copied else modes.first_mode)(posterior, settings, run)
     gaussian = modes.gaussian_at(posterior, settings, run, mode)
     mixture = Mixture.by_evidence([gaussian])
     weighted = weigh(posterior, mixture.defensive(), run, least_efficiency=least_efficiency)
     # Weights say nothing about a mode that no draw comes near, so a pass always calls for the search.
     worthwhile = modes.restarts_are_cheap(posterior) and not run.out_of_time
-    if not network and not weighted.interrupted and (weighted.passes(run) or worthwhile):
+    if not copied and not weighted.interrupted and (weighted.passes(run) or worthwhile):
         mixture = modes.all_gaussians(posterior, settings, run, mode, gaussian)
         if mixture.gaussians != [gaussian]:
             weighted = weigh(posterior, mixture.defensive(), run, least_efficiency=least_efficiency)

@@ -34,7 +34,7 @@ def run(posterior: Posterior, settings: EngineSettings, run: Run) -> Draws:
         )
     to_mode = settings.model_copy(update={"iterations": None, "rank": None, "hessian": "gauss-newton"})
     mode = modes.best_mode(posterior, to_mode, run)
-    frame = Frame.of(laplace(posterior, mode), rank, rigid=posterior.model.kind == "network")
+    frame = Frame.of(laplace(posterior, mode), rank, rigid=posterior.model.traits.overparameterised)
     window = 250 if posterior.potential else 40
     ascent = _Ascent(frame, _slopes(posterior), run.rng(35))
     ascent.run(window, settings.iterations or 80 * window, run)

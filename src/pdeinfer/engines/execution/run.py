@@ -9,7 +9,7 @@ import numpy as np
 
 from pdeinfer.engines.execution.checkpoint import Checkpoint
 from pdeinfer.posterior.checks import Check
-from pdeinfer.posterior.model import Model
+from pdeinfer.posterior.model import ForwardModel
 from pdeinfer.progress import Progress, unwatched
 
 
@@ -44,4 +44,4 @@ class Draws:
     on_grid: dict[str, np.ndarray] = field(default_factory=dict)  # (chain, draw, point), if already evaluated
     details: dict[str, Any] = field(default_factory=dict)  # JSON values: tuning, iterations, evidence
     interrupted: bool = False
-    model: Model | None = None  # through which the latents are to be read, if not the posterior's own
+    model: ForwardModel | None = None  # through which the latents are to be read, if not the posterior's own

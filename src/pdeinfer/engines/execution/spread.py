@@ -1,13 +1,13 @@
 """A posterior whose batches of predictions are shared out among the user's workers."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from pdeinfer.engines.execution.run import Run
 from pdeinfer.engines.execution.workers import Workers
-from pdeinfer.posterior.linearised import Wrapper
-from pdeinfer.posterior.model import Model
+from pdeinfer.posterior.model import Constants, ForwardModel, Observables, Traits, Wrapper
 from pdeinfer.posterior.posterior import Posterior
 
 _MOST_TASKS = 64  # of one batch, whatever the number of workers
@@ -24,10 +24,14 @@ def spread(posterior: Posterior, run: Run) -> Posterior:
 class _Spread(Wrapper):
     workers: Workers
 
-    def predict(self, latents: np.ndarray) -> np.ndarray:
+    @property
+    def traits(self) -> Traits:
+        return replace(self.model.traits, differentiable=False)
+
+    def observe(self, latents: np.ndarray, observables: Observables = None, constants: Constants = None) -> np.ndarray:
         pieces = np.array_split(latents, np.clip(len(latents), 1, _MOST_TASKS))
-        return np.concatenate(self.workers.map(_predict, [(piece,) for piece in pieces]))
+        return np.concatenate(self.workers.map(_observe, [(piece, observables, constants) for piece in pieces]))
 
 
-def _predict(model: Model, latents: np.ndarray) -> np.ndarray:
-    return np.asarray(model.predict(latents))
+def _observe(model: ForwardModel, *arguments: Any) -> np.ndarray:
+    return np.asarray(model.observe(*arguments))

@@ -26,7 +26,6 @@ from pdeinfer.errors import InferenceError
 from pdeinfer.interrupts import finishing
 from pdeinfer.posterior.checks import Check
 from pdeinfer.posterior.journal import digest
-from pdeinfer.posterior.model import Traceable
 from pdeinfer.posterior.outputs import Monitor
 from pdeinfer.posterior.posterior import Posterior
 
@@ -71,8 +70,7 @@ def chain_count(stated: int | None) -> int:
 
 
 def run_chains(name: str, posterior: Posterior, sampler: Sampler, starts: np.ndarray, run: Run) -> Draws:
-    model = posterior.model
-    threads = min(cores(), len(starts)) if isinstance(model, Traceable) or getattr(model, "thread_safe", False) else 1
+    threads = min(cores(), len(starts)) if posterior.model.traits.thread_safe else 1
     with (
         ThreadPoolExecutor(threads) as own,
         threadpool_limits(1 if threads > 1 or run.executor else None),

@@ -13,7 +13,6 @@ from pdeinfer.posterior.gaussian.affine import gaussian_at_noise
 from pdeinfer.posterior.gaussian.low_rank import laplace
 from pdeinfer.posterior.gaussian.mixture import Mixture
 from pdeinfer.posterior.gaussian.mode import Mode, find_mode
-from pdeinfer.posterior.model import Widenable
 from pdeinfer.posterior.posterior import Posterior
 
 _SPARE = 1
@@ -42,7 +41,7 @@ def from_prior_draws(posterior: Posterior, chains: int, run: Run) -> list[Mode]:
     That misses a mode which fits as well but is far narrower, so each is also screened by its mass in the wide limit.
     """
     model: Any = posterior.model
-    wide = replace(posterior, model=model.widened()) if isinstance(model, Widenable) else None
+    wide = replace(posterior, model=widened) if (widened := model.widened()) else None
     found: list[tuple[Mode, float]] = []
     scatter = np.sqrt(len(posterior.noise.observed))
     margin, mass_margin = max(_NEGLIGIBLE + scatter, 3 * scatter), max(-np.log(_REAL_SHARE), 0.75 * scatter)
@@ -63,7 +62,7 @@ def from_prior_draws(posterior: Posterior, chains: int, run: Run) -> list[Mode]:
 
 
 def slopes_at(model: Any, mode: Mode) -> Any:
-    """Of a `Layered` model's predictions, in the fields and unknowns."""
+    """Of a `ConditionallyLinear` model's predictions, in the fields and unknowns."""
     latent, inner = mode.latent[: model.size], slice(model.held, model.inner)
     return model.given(np.delete(latent, inner)).slopes(latent[inner])
 

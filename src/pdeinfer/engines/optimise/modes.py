@@ -12,7 +12,7 @@ from pdeinfer.posterior.checks import Check
 from pdeinfer.posterior.gaussian.low_rank import Gaussian, laplace
 from pdeinfer.posterior.gaussian.mixture import Mixture
 from pdeinfer.posterior.gaussian.mode import Mode, find_mode
-from pdeinfer.posterior.model import Traceable, roughly, serves_near_fit_only
+from pdeinfer.posterior.model import Cost, roughly
 from pdeinfer.posterior.posterior import Posterior
 from pdeinfer.problem.settings import EngineSettings
 
@@ -129,7 +129,11 @@ def _has_branches(posterior: Posterior) -> bool:
 
     That makes so many modes that prior draws miss the heaviest. But it has neighbours that differ in one region.
     """
-    return posterior.model.kind == "kernel" and isinstance(posterior.model, Traceable)
+    return (
+        posterior.model.traits.cost == Cost.FORMULA
+        and posterior.model.traits.linear
+        and not posterior.model.traits.near_fit_only
+    )
 
 
 def _neighbours(latent: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
@@ -140,7 +144,7 @@ def _neighbours(latent: np.ndarray, count: int, rng: np.random.Generator) -> np.
 def _starts(posterior: Posterior, count: int, run: Run) -> np.ndarray:
     """Mirrored pairs, which find the twin of a symmetric mode; and in few dimensions the best of many draws too."""
     rng, size = run.rng(34), posterior.model.size
-    if serves_near_fit_only(posterior.model) or not count or not size or not len(posterior.noise.observed):
+    if posterior.model.traits.near_fit_only or not count or not size or not len(posterior.noise.observed):
         return np.empty((0, size))
     half = rng.standard_normal(((count + 1) // 2, size))
     starts = np.vstack([half, -half])[:count]

@@ -10,7 +10,7 @@ from pdeinfer.errors import InputError
 from pdeinfer.posterior.checks import Check
 from pdeinfer.posterior.gaussian.low_rank import Gaussian
 from pdeinfer.posterior.gaussian.mode import Mode
-from pdeinfer.posterior.model import Costly, Request
+from pdeinfer.posterior.model import Costly, Observable
 from pdeinfer.posterior.posterior import Posterior
 from pdeinfer.symbolic.expression import Field
 
@@ -41,7 +41,7 @@ def mesh(posterior: Posterior, mode: Mode, gaussian: Gaussian, run: Run) -> tupl
     run.progress("checking on a finer mesh", None)
     (centre, noise), local = posterior.split(mode.latent), mode.local
     try:
-        change = local.whiten(finer.predict(centre[None])[0] - local.linear.value, noise)
+        change = local.whiten(finer.observe(centre[None])[0] - local.linear.value, noise)
     except InputError as error:
         return Check("mesh", False, f"no finer mesh could be tried: {error}", "Run it with more memory."), {}
     if not np.isfinite(change).all():
@@ -79,7 +79,9 @@ def _predictions(posterior: Posterior, emulated: Posterior, solved: np.ndarray, 
     names, point = posterior.statement.integrals, np.zeros((1, len(posterior.statement.domain.axes)))
 
     def read(source: Posterior, latents: np.ndarray) -> np.ndarray:
-        return np.hstack(source.model.evaluate(source.split(latents)[0], [Request(Field(n), point) for n in names]))
+        return np.hstack(
+            source.model.observe_each(source.split(latents)[0], [Observable(Field(n), point) for n in names])
+        )
 
     # In ranks, since many of them span decades.
     ordered = np.sort(read(emulated, draws[:: 1 + len(draws) // 1000]), axis=0)

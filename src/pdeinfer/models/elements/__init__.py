@@ -17,7 +17,7 @@ from pdeinfer.progress import Progress, unwatched
 
 if TYPE_CHECKING:
     from pdeinfer.posterior.likelihood.noise import Noise
-    from pdeinfer.posterior.model import Model
+    from pdeinfer.posterior.model import ForwardModel
 
 
 def obstacle(statement: Statement) -> str | None:
@@ -36,7 +36,7 @@ def build(
     seed: int = 0,
     progress: Progress = unwatched,
     stop: Callable[[], bool] = lambda: False,
-) -> "Model":
+) -> "ForwardModel":
     """At a resolution that is fine enough for the posterior, whatever the seed."""
     from pdeinfer.models.elements.discretisation.grading import first_layers
     from pdeinfer.models.elements.discretisation.resolution import Resolution
@@ -54,7 +54,7 @@ def build(
     return model
 
 
-def restore(statement: Statement, settings: ElementsSettings, state: Mapping[str, np.ndarray]) -> "Model":
+def restore(statement: Statement, settings: ElementsSettings, state: Mapping[str, np.ndarray]) -> "ForwardModel":
     from pdeinfer.models.elements.correction import Corrected
     from pdeinfer.models.elements.discretisation.resolution import Resolution
     from pdeinfer.models.elements.interpolant import Region

@@ -16,7 +16,7 @@ from pdeinfer.models.elements.model import Elements
 from pdeinfer.posterior.gaussian.low_rank import Gaussian, laplace
 from pdeinfer.posterior.gaussian.mode import Mode, find_mode
 from pdeinfer.posterior.likelihood.noise import Noise
-from pdeinfer.posterior.model import Request
+from pdeinfer.posterior.model import Observable
 from pdeinfer.posterior.posterior import Posterior
 from pdeinfer.problem.statement import Statement
 
@@ -127,8 +127,8 @@ class Fit:
         return points
 
     def _fields(self, model: Elements, latent: np.ndarray) -> list[np.ndarray]:
-        requests = [Request(field.expression, self._field_probes) for field in model.statement.fields]
-        return [values[0] for values in model.evaluate(latent[None], requests)]
+        observables = [Observable(field.expression, self._field_probes) for field in model.statement.fields]
+        return [values[0] for values in model.observe_each(latent[None], observables)]
 
     @cached_property
     def _own_fields(self) -> list[np.ndarray]:
@@ -176,7 +176,7 @@ class Fit:
 
         if self.correction:
             centre = self.correction.region.centre[None]
-            potential, gradient = moved_by((finer.predict(centre) - self.finest.predict(centre))[0])
+            potential, gradient = moved_by((finer.observe(centre) - self.finest.observe(centre))[0])
         elif by_differences:
             potential, gradient = moved_by(self._survey(finer)[0] - self._survey(self.model)[0])
             if np.isfinite(potential):
@@ -189,7 +189,7 @@ class Fit:
         """Its predictions at the mode, and one step along each of the `axes`."""
         if model.resolution not in self._surveys:
             centre = self.mode.latent[: model.size]
-            self._surveys[model.resolution] = model.predict(np.vstack([centre, centre + self.axes]))
+            self._surveys[model.resolution] = model.observe(np.vstack([centre, centre + self.axes]))
         return self._surveys[model.resolution]
 
     def _departures(self, finer: Elements) -> tuple[np.ndarray, np.ndarray]:

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import astuple, replace
 from functools import cache, cached_property, partial
 from typing import Any
@@ -35,7 +35,7 @@ from pdeinfer.models.elements.solvers.forward import solve
 from pdeinfer.models.elements.solvers.system import Equations, Reading, System
 from pdeinfer.models.elements.solvers.tape import can_march
 from pdeinfer.posterior.checks import Check
-from pdeinfer.posterior.model import Linearization, Product, Request
+from pdeinfer.posterior.model import Constants, ForwardModel, Linearization, Observable, Observables, Product, Traits
 from pdeinfer.problem.settings.elements import ElementsSettings
 
 # By the number of space axes.
@@ -49,9 +49,8 @@ _SEARCHED_VALUES = 1_000_000
 _KEPT_READINGS, _KEPT_TRAJECTORIES, _KEPT_VALUES = 16, 256, 3e7
 
 
-class Elements:
-    kind = "elements"
-    thread_safe = True
+class Elements(ForwardModel):
+    """Finite elements in space and ESDIRK steps in time, with discrete tangents and adjoints."""
 
     def __init__(self, form: Form, settings: ElementsSettings, resolution: Resolution) -> None:
         """Lays the discretisation out, and leaves building it to its first use."""
@@ -207,8 +206,9 @@ class Elements:
             kept = self._trajectories if len(self._trajectories) < room else {}
             self._trajectories = kept | {(system, columns.tobytes()): trajectory}
 
-    def predict(self, latents: np.ndarray) -> np.ndarray:
-        return self._read(self.fitted, self.tables, latents)
+    @property
+    def traits(self) -> Traits:
+        return Traits("elements", start=self.centre, thread_safe=True)
 
     @property
     def interpolated(self) -> "Elements":
@@ -220,69 +220,74 @@ class Elements:
         twin.__dict__ = self.__dict__ | {"few_draws": 0}
         return twin if self._interpolants.get(tuple(self.tables)) else None
 
-    def linearize(self, latent: np.ndarray) -> Linearization:
-        if not self.few_draws and self._region is not None:
+    def linearize(self, latent: np.ndarray, observables: Observables = None) -> Linearization:
+        if observables is None and not self.few_draws and self._region is not None:
             points = latent + _NUDGE * np.kron([[0], [1], [-1]], self._region.axes)[self.size - 1 :]
             if self._region.holds(points).all():
-                (value,), above, below = np.split(self.predict(points), [1, 1 + self.size])
+                (value,), above, below = np.split(self.observe(points), [1, 1 + self.size])
                 slopes = self._region.inverse @ (above - below) / (2 * _NUDGE)
                 linear = Linearization.dense(value, lambda: slopes.T)
-                return replace(linear, hessian=lambda *given: self._linearized(latent).hessian(*given))  # type: ignore[misc]
-        return self._linearized(latent)
+                return replace(linear, hessian=lambda *given: self._linearized(latent, None).hessian(*given))  # type: ignore[misc]
+        return self._linearized(latent, observables)
 
-    def _linearized(self, latent: np.ndarray) -> Linearization:
-        column, system = np.array(latent, float)[:, None], self.fitted
+    def _linearized(self, latent: np.ndarray, observables: Observables) -> Linearization:
+        system, readings = self._operators(observables)
+        column = np.array(latent, float)[:, None]
         with np.errstate(all="ignore"):
             equations = self._equations(system, column)
             trajectory, sweep = solve(equations, _TIGHT, self._anchor)
             self._keep(system, column, trajectory, _TIGHT)
-            value = _solved_values(self.tables, equations, trajectory)[:, 0]
-        sensitivity = cache(partial(Sensitivity, equations, self.tables, column, trajectory, sweep))
+            value = _solved_values(readings, equations, trajectory)[:, 0]
+        rows = len(value)
+        sensitivity = cache(partial(Sensitivity, equations, readings, column, trajectory, sweep))
         lanes = lanes_for(self._footprint(system), 2e5)
 
         if self.size < 4 and not isinstance(self.assembly.storage, Banded):  # most of a vector would be padding
             lanes = 1
 
         def jvp(tangents: np.ndarray) -> np.ndarray:
-            return in_columns(lambda columns: sensitivity().jvp(columns), tangents, lanes, self.rows)
+            return in_columns(lambda columns: sensitivity().jvp(columns), tangents, lanes, rows)
 
         def vjp(weights: np.ndarray) -> np.ndarray:
             return in_columns(lambda columns: sensitivity().vjp(columns), weights, lanes, self.size)
 
         def jacobian() -> np.ndarray:
-            return jvp(np.eye(self.size)).T if self.size <= self.rows else vjp(np.eye(self.rows))
+            return jvp(np.eye(self.size)).T if self.size <= rows else vjp(np.eye(rows))
 
         def hessian(weights: np.ndarray, metric: Product) -> Product:
             with np.errstate(all="ignore"):
                 product = sensitivity().hessian(np.asarray(weights)[:, None], lambda columns: metric(columns.T).T)
             return partial(in_columns, product, lanes=lanes, width=self.size)
 
-        count = min(self.size, self.rows)
+        count = min(self.size, rows)
         cheap = count <= _FEW_COLUMNS or count * self._footprint(system) <= _CHEAP_JACOBIAN
         return Linearization(value, jvp, vjp, jacobian if cheap else None, hessian)
 
-    def evaluate(
-        self, latents: np.ndarray, requests: Sequence[Request], constants: Mapping[str, float] | None = None
-    ) -> list[np.ndarray]:
+    def observe(self, latents: np.ndarray, observables: Observables = None, constants: Constants = None) -> np.ndarray:
         if constants:
             changed = replace(self.statement, constants={**self.statement.constants, **constants})
             other = Elements(replace(self.form, statement=changed), self.settings, self.resolution)
             other.centre_on(self.centre, self.axes_of_region)
-            return other.evaluate(latents, requests)
-        ends = self.fitted.timeline.edges
-        early = not len(ends) or all(request.points[:, -1].max(initial=ends[0]) <= ends[-1] for request in requests)
-        system = self.fitted if early else self.whole
-        readings = [self._reading(system, request) for request in requests if len(request.points)]
-        stops = np.cumsum([len(request.points) for request in requests])
-        return np.split(self._read(system, readings, latents), stops[:-1], axis=1) if requests else []
+            return other.observe(latents, observables)
+        return self._read(*self._operators(observables), latents)
 
-    def _reading(self, system: System, request: Request) -> Reading:
-        points = np.asarray(request.points, float)
-        key = system, request.expression, request.side, points.tobytes()
+    def _operators(self, observables: Observables) -> tuple[System, list[Reading]]:
+        if observables is None:
+            return self.fitted, self.tables
+        ends = self.fitted.timeline.edges
+        early = not len(ends) or all(
+            observable.points[:, -1].max(initial=ends[0]) <= ends[-1] for observable in observables
+        )
+        system = self.fitted if early else self.whole
+        return system, [self._reading(system, observable) for observable in observables if len(observable.points)]
+
+    def _reading(self, system: System, observable: Observable) -> Reading:
+        points = np.asarray(observable.points, float)
+        key = system, observable.expression, observable.side, points.tobytes()
         if (reading := self._readings.get(key)) is None:
             if len(self._readings) >= _KEPT_READINGS:
                 self._readings = {}
-            reading = self._readings[key] = Reading(system, request.expression, points, request.side)
+            reading = self._readings[key] = Reading(system, observable.expression, points, observable.side)
         return reading
 
     @property
@@ -295,9 +300,6 @@ class Elements:
         if isinstance(self.assembly.storage, Banded) or self.fitted.shares_factors:
             return sys.maxsize
         return max(32, _SEARCHED_VALUES // (self.nodal_values * self.fitted.timeline.size))
-
-    def starts(self) -> np.ndarray:
-        return np.zeros((0, self.size)) if self.centre is None else self.centre[None]
 
     def checks(self, latents: np.ndarray) -> list[Check]:
         return self.judge(latents)
@@ -324,7 +326,11 @@ class Elements:
 
     def state(self) -> dict[str, np.ndarray]:
         region = {} if self.axes_of_region is None else {"region": self.axes_of_region}
-        return {"resolution": np.array(astuple(self.resolution)), "centres": self.starts(), **region}
+        return {
+            "resolution": np.array(astuple(self.resolution)),
+            "centres": np.zeros((0, self.size)) if self.centre is None else self.centre[None],
+            **region,
+        }
 
 
 def _need_solution(readings: Sequence[Reading]) -> bool:

@@ -15,7 +15,7 @@ from pdeinfer.models.elements.matern import Matern
 from pdeinfer.models.elements.model import FEW_DRAWS, Elements
 from pdeinfer.posterior.checks import Check
 from pdeinfer.posterior.likelihood.noise import Noise
-from pdeinfer.posterior.model import Model
+from pdeinfer.posterior.model import ForwardModel
 from pdeinfer.problem.statement import Statement
 from pdeinfer.progress import Progress
 
@@ -116,7 +116,7 @@ class Refinement:
     _ahead: dict[Resolution, Elements] = field(default_factory=dict)  # with what they have assembled and solved
     _negligible: set[str] = field(default_factory=set)  # directions
 
-    def run(self, model: Elements) -> Model:
+    def run(self, model: Elements) -> ForwardModel:
         model = self._solvable(model)
         self.fit = Fit.of(model, self.statement, self.noise, np.zeros(model.size + self.noise.size))
         while self._refine_solution() or self._refine_functions():

@@ -7,40 +7,41 @@ from typing import Any
 import numpy as np
 
 from pdeinfer.errors import InferenceError, InputError
-from pdeinfer.models.external.plan import Constants, Plan
+from pdeinfer.models.external.plan import Plan
 from pdeinfer.posterior.checks import Check
-from pdeinfer.posterior.model import Request
+from pdeinfer.posterior.model import Constants, Cost, ForwardModel, Observable, Observables, Traits
 from pdeinfer.problem.messages import shorten
 
 
 @dataclass(eq=False)
-class BlackBox:
+class BlackBox(ForwardModel):
+    """Calls `solver` once for each draw, and counts the runs that fail."""
+
     plan: Plan
     solver: Callable[..., Any]
     runs: int = field(default=0, init=False)
     failures: int = field(default=0, init=False)
     first_failure: str = field(default="", init=False)
-    kind = "external"
 
     @property
     def size(self) -> int:
         return self.plan.size
 
-    def predict(self, latents: np.ndarray) -> np.ndarray:
-        return np.hstack([np.empty((len(latents), 0)), *self.evaluate(latents, self.plan.fitted)])
+    @property
+    def traits(self) -> Traits:
+        return Traits("external", Cost.CALL, differentiable=False)
 
-    def evaluate(
-        self, latents: np.ndarray, requests: Sequence[Request], constants: Constants = None
-    ) -> list[np.ndarray]:
-        results = [np.full((len(latents), len(request.points)), np.nan) for request in requests]
-        for row, latent in enumerate(np.asarray(latents, float) if requests else ()):
-            for result, values in zip(results, self._run(latent, requests, constants), strict=False):
-                result[row] = values
-        return results
+    def observe(self, latents: np.ndarray, observables: Observables = None, constants: Constants = None) -> np.ndarray:
+        asked = self.plan.fitted if observables is None else observables
+        values = np.full((len(latents), sum(len(each.points) for each in asked)), np.nan)
+        for row, latent in enumerate(np.asarray(latents, float) if asked else ()):
+            if answer := self._run(latent, asked, constants):
+                values[row] = np.concatenate(answer)
+        return values
 
-    def _run(self, latent: np.ndarray, requests: Sequence[Request], constants: Constants) -> list[np.ndarray]:
+    def _run(self, latent: np.ndarray, observables: Sequence[Observable], constants: Constants) -> list[np.ndarray]:
         self.runs += 1
-        arguments = self.plan.arguments(latent, requests, constants)
+        arguments = self.plan.arguments(latent, observables, constants)
         try:
             with np.errstate(all="ignore"):
                 answer = self.solver(*arguments)
@@ -50,8 +51,8 @@ class BlackBox:
             return self._failed(latent, f"{type(error).__name__}: {shorten(error, 200)}")
         if answer is None:
             return self._failed(latent, "it returned None")
-        values = self.plan.read(answer, latent, requests, constants)
-        if requests is self.plan.fitted and not all(np.isfinite(each).all() for each in values):
+        values = self.plan.read(answer, latent, observables, constants)
+        if observables is self.plan.fitted and not all(np.isfinite(each).all() for each in values):
             return self._failed(latent, "its values were not finite")
         return values
 

@@ -11,7 +11,7 @@ from pdeinfer.models.external.plan import Plan
 from pdeinfer.models.external.served import Served, ServedWithDerivatives
 from pdeinfer.models.external.traced import Traced
 from pdeinfer.posterior.likelihood.noise import Noise
-from pdeinfer.posterior.model import Model
+from pdeinfer.posterior.model import ForwardModel
 from pdeinfer.problem.settings import ModelSettings
 from pdeinfer.problem.statement import Statement
 from pdeinfer.progress import Progress
@@ -26,7 +26,7 @@ def build(
     seed: int,
     progress: Progress,
     stop: Callable[[], bool] = lambda: False,
-) -> Model:
+) -> ForwardModel:
     if (settings.function is None) == (settings.url is None):
         raise InputError("model: an external model needs either a function, passed from Python, or a UM-Bridge url")
     progress("trying the external model", None)
@@ -47,7 +47,7 @@ def build(
     return box
 
 
-def restore(statement: Statement, settings: ModelSettings, state: Mapping[str, np.ndarray]) -> Model:
+def restore(statement: Statement, settings: ModelSettings, state: Mapping[str, np.ndarray]) -> ForwardModel:
     box = _black_box(statement, settings)
     return Traced(box) if state["traced"].any() and settings.function is not None else box
 

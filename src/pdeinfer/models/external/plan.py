@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from pdeinfer.errors import InputError
-from pdeinfer.posterior.model import Array, Request
+from pdeinfer.posterior.model import Array, Constants, Observable, observables_of
 from pdeinfer.posterior.prior.scalars import Unknowns
 from pdeinfer.posterior.prior.transforms import Transform, namespace
 from pdeinfer.problem.messages import listing
@@ -20,13 +20,11 @@ from pdeinfer.symbolic import calculus
 from pdeinfer.symbolic.expression import Coordinate, Field, Function, Leaf, Normal
 from pdeinfer.symbolic.inputs import interpolate
 
-type Constants = Mapping[str, float] | None
-
 
 class Plan:
     def __init__(self, statement: Statement) -> None:
         self.statement, self.unknowns = statement, Unknowns.of(statement)
-        self.fitted = [Request(table.expression, table.points, table.side) for table in statement.tables]
+        self.fitted = observables_of(statement.tables)
         self.cells: dict[str, tuple[Unknown, Transform, slice]] = {}
         self.size = self.unknowns.size
         for unknown in statement.functions:
@@ -41,7 +39,9 @@ class Plan:
         """The unknowns in the order of the latents: scalars, then each function's cells."""
         return self.unknowns.values(latent) | {name: cell(latent[own]) for name, (_, cell, own) in self.cells.items()}
 
-    def arguments(self, latent: Array, requests: Sequence[Request], constants: Constants = None) -> tuple[Any, ...]:
+    def arguments(
+        self, latent: Array, observables: Sequence[Observable], constants: Constants = None
+    ) -> tuple[Any, ...]:
         values = self.values(latent)
         if namespace(latent) is np:
             values = {name: value if name in self.cells else float(value) for name, value in values.items()}
@@ -49,19 +49,21 @@ class Plan:
         if not self.statement.fields:
             return (parameters,)
         names = self.statement.domain.names
-        points = np.concatenate([np.empty((0, len(names))), *(request.points for request in requests)])
+        points = np.concatenate([np.empty((0, len(names))), *(observable.points for observable in observables)])
         return parameters, dict(zip(names, points.T.copy(), strict=True))
 
-    def read(self, answer: Any, latent: Array, requests: Sequence[Request], constants: Constants = None) -> list[Array]:
-        """Each request's values."""
+    def read(
+        self, answer: Any, latent: Array, observables: Sequence[Observable], constants: Constants = None
+    ) -> list[Array]:
+        """Each observable's values."""
         xp = namespace(latent)
-        ends = np.cumsum([0, *(len(request.points) for request in requests)])
+        ends = np.cumsum([0, *(len(observable.points) for observable in observables)])
         given = self._fields(answer, ends[-1], xp) if self.statement.fields else self._tables(answer, xp)
         parameters = {**self.statement.constants, **(constants or {}), **self.values(latent)}
         results = []
-        for request, start in zip(requests, ends, strict=False):
+        for observable, start in zip(observables, ends, strict=False):
 
-            def lookup(leaf: Leaf, points: np.ndarray = request.points, start: int = start) -> Array:
+            def lookup(leaf: Leaf, points: np.ndarray = observable.points, start: int = start) -> Array:
                 if isinstance(leaf, Normal) or (isinstance(leaf, Field) and leaf.axes):
                     raise InputError("an external model gives values, and no derivatives")
                 if not isinstance(leaf, Field):
@@ -70,7 +72,9 @@ class Plan:
                     return given[leaf.name][start : start + len(points)]
                 return xp.append(given[leaf.name], np.nan)[self._rows_at(leaf.name, points)]
 
-            results.append(xp.broadcast_to(calculus.evaluate(request.expression, lookup, xp), len(request.points)))
+            results.append(
+                xp.broadcast_to(calculus.evaluate(observable.expression, lookup, xp), len(observable.points))
+            )
         return results
 
     def _known(self, leaf: Any, points: np.ndarray, parameters: Mapping[str, Array]) -> Array:

@@ -1,7 +1,7 @@
 """A model behind a UM-Bridge server."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -9,9 +9,9 @@ import numpy as np
 
 from pdeinfer.errors import InferenceError, InputError
 from pdeinfer.models.external.black_box import BlackBox
-from pdeinfer.models.external.plan import Constants, Plan
+from pdeinfer.models.external.plan import Plan
 from pdeinfer.models.external.umbridge import Client
-from pdeinfer.posterior.model import Linearization, Request
+from pdeinfer.posterior.model import Constants, Linearization, Observables, Traits
 from pdeinfer.problem.settings import ModelSettings
 
 _STEP = 1e-5
@@ -32,12 +32,10 @@ class Served(BlackBox):
             plan, Client(settings.url or "", settings.name, settings.config or {}, settings.timeout, names, plan.size)
         )
 
-    def evaluate(
-        self, latents: np.ndarray, requests: Sequence[Request], constants: Constants = None
-    ) -> list[np.ndarray]:
+    def observe(self, latents: np.ndarray, observables: Observables = None, constants: Constants = None) -> np.ndarray:
         if constants:
             raise InputError("constants do not reach a UM-Bridge model, so they cannot be changed")
-        return super().evaluate(latents, requests)
+        return super().observe(latents, observables)
 
     def describe(self) -> dict[str, Any]:
         return {"solver": f"UM-Bridge at {self.solver.url}", "derivatives": "none"}
@@ -46,7 +44,13 @@ class Served(BlackBox):
 class ServedWithDerivatives(Served):
     """The server gives products with its Jacobian, on one side or both."""
 
-    def linearize(self, latent: np.ndarray) -> Linearization:
+    @property
+    def traits(self) -> Traits:
+        return replace(super().traits, differentiable=True)
+
+    def linearize(self, latent: np.ndarray, observables: Observables = None) -> Linearization:
+        if observables is not None:
+            return super().linearize(latent, observables)
         client, values, rows = self.solver, self._flat(latent), self._fitted_rows()
         steps = _STEP * np.eye(self.size)
         # The priors' transforms are smooth and cost nothing beside a call to the server.
@@ -68,7 +72,7 @@ class ServedWithDerivatives(Served):
 
         by_gradients = cache(lambda: backward(np.eye(len(rows))))
         by_products = cache(lambda: forward(np.eye(self.size)))
-        return Linearization(self.predict(latent[None])[0], forward, backward)
+        return Linearization(self.observe(latent[None])[0], forward, backward)
 
     def _flat(self, latent: np.ndarray) -> np.ndarray:
         return np.hstack(list(self.plan.values(latent).values()))

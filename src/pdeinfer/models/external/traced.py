@@ -1,6 +1,5 @@
 """A solver that JAX can trace: compiled, batched and differentiated."""
 
-from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -10,45 +9,51 @@ import numpy as np
 from jax.tree import static
 
 from pdeinfer.models.external.black_box import BlackBox
-from pdeinfer.models.external.plan import Constants
-from pdeinfer.posterior.model import Array, Linearization, Request
+from pdeinfer.posterior.model import (
+    Array,
+    Constants,
+    Cost,
+    ForwardModel,
+    Linearization,
+    Observables,
+    Traits,
+    key_of,
+)
 from pdeinfer.posterior.pytree import PyTree
 
 _BATCH = 64
 
 
-class Traced(PyTree):
+class Traced(PyTree, ForwardModel):
+    """The solver in `box`, under `jit` and `vmap`."""
+
     box: BlackBox = static()
-    kind = "external"
 
     @property
     def size(self) -> int:
         return self.box.size
 
-    def _values(self, latent: Array, requests: Sequence[Request], constants: Constants = None) -> list[Array]:
-        plan, latent = self.box.plan, jnp.asarray(latent, float)
-        return plan.read(self.box.solver(*plan.arguments(latent, requests, constants)), latent, requests, constants)
+    @property
+    def traits(self) -> Traits:
+        return Traits("external", Cost.CALL, thread_safe=True)
 
-    def forward(self, latent: Array) -> Array:
+    def forward(self, latent: Array, observables: Observables = None, constants: Constants = None) -> Array:
         """The user's code runs in double precision, whatever the precision of `latent`."""
-        return jnp.concatenate([jnp.zeros(0), *self._values(latent, self.box.plan.fitted)]).astype(latent.dtype)
+        plan, double = self.box.plan, jnp.asarray(latent, float)
+        asked = plan.fitted if observables is None else observables
+        values = plan.read(self.box.solver(*plan.arguments(double, asked, constants)), double, asked, constants)
+        return jnp.concatenate([jnp.zeros(0), *values]).astype(latent.dtype)
 
-    def predict(self, latents: np.ndarray) -> np.ndarray:
-        return _in_batches(lambda batch: [_predict(self, batch)], latents)[0]
+    def observe(self, latents: np.ndarray, observables: Observables = None, constants: Constants = None) -> np.ndarray:
+        """Only two shapes are ever compiled: one draw, and a full batch."""
+        count, size = len(latents), 1 if len(latents) < 8 else _BATCH
+        padded = np.resize(np.asarray(latents, float), (max(-(-count // size), 1) * size, latents.shape[1]))
+        asked = _Asked(observables, constants)
+        return np.concatenate([_observe(self, asked, batch) for batch in np.split(padded, len(padded) // size)])[:count]
 
-    def evaluate(
-        self, latents: np.ndarray, requests: Sequence[Request], constants: Constants = None
-    ) -> list[np.ndarray]:
-        asked = _Asked(requests, constants)
-        return _in_batches(lambda batch: _evaluate(self, asked, batch), latents) if requests else []
-
-    def linearize(self, latent: np.ndarray) -> Linearization:
-        @cache
-        def jacobian() -> np.ndarray:
-            return np.asarray(_jacobian(self, latent))
-
-        value = self.predict(latent[None])[0]
-        return Linearization.dense(value, jacobian)
+    def linearize(self, latent: np.ndarray, observables: Observables = None) -> Linearization:
+        jacobian = cache(lambda: np.asarray(_jacobian(self, _Asked(observables, None), latent)))
+        return Linearization.dense(self.observe(latent[None], observables)[0], jacobian)
 
     def describe(self) -> dict[str, Any]:
         return self.box.describe() | {"derivatives": "JAX"}
@@ -58,11 +63,11 @@ class Traced(PyTree):
 
 
 class _Asked:
-    """Equal requests share their compiled code. The points reach the user's function as NumPy arrays."""
+    """Equal observables share their compiled code. The points reach the user's function as NumPy arrays."""
 
-    def __init__(self, requests: Sequence[Request], constants: Constants) -> None:
-        self.requests, self.constants = requests, constants
-        self.key = (*((each.expression, each.points.tobytes()) for each in requests), *(constants or {}).items())
+    def __init__(self, observables: Observables, constants: Constants) -> None:
+        self.observables, self.constants = observables, constants
+        self.key = key_of(observables, constants)
 
     def __hash__(self) -> int:
         return hash(self.key)
@@ -71,30 +76,18 @@ class _Asked:
         return isinstance(other, _Asked) and self.key == other.key
 
 
-@jax.jit
-def _predict(model: Traced, latents: Array) -> Array:
-    return jax.vmap(model.forward)(latents)
+@partial(jax.jit, static_argnums=1)
+def _observe(model: Traced, asked: _Asked, latents: Array) -> Array:
+    return jax.vmap(lambda latent: model.forward(latent, asked.observables, asked.constants))(latents)
 
 
 @partial(jax.jit, static_argnums=1)
-def _evaluate(model: Traced, asked: _Asked, latents: Array) -> list[Array]:
-    return jax.vmap(lambda latent: model._values(latent, asked.requests, asked.constants))(latents)
-
-
-@jax.jit
-def _jacobian(model: Traced, latent: Array) -> Array:
+def _jacobian(model: Traced, asked: _Asked, latent: Array) -> Array:
     """In the cheaper mode, or in the only one that the user's code allows: Diffrax's default has no forward mode."""
     modes = [jax.jacfwd, jax.jacrev]
     first, second = modes if model.size <= sum(model.box.plan.rows.values()) else modes[::-1]
+    forward = partial(model.forward, observables=asked.observables)
     try:
-        return first(model.forward)(latent)
+        return first(forward)(latent)
     except (TypeError, ValueError, NotImplementedError):
-        return second(model.forward)(latent)
-
-
-def _in_batches(function: Callable[[np.ndarray], list[Array]], latents: np.ndarray) -> list[np.ndarray]:
-    """Only two shapes are ever compiled: one draw, and a full batch."""
-    count, size = len(latents), 1 if len(latents) < 8 else _BATCH
-    padded = np.resize(np.asarray(latents, float), (max(-(-count // size), 1) * size, latents.shape[1]))
-    batches = [function(padded[start : start + size]) for start in range(0, len(padded), size)]
-    return [np.concatenate([np.asarray(each) for each in parts])[:count] for parts in zip(*batches, strict=True)]
+        return second(forward)(latent)

@@ -11,7 +11,7 @@ from pdeinfer.progress import Progress
 
 if TYPE_CHECKING:
     from pdeinfer.posterior.likelihood.noise import Noise
-    from pdeinfer.posterior.model import Model
+    from pdeinfer.posterior.model import ForwardModel
 
 
 def obstacle(statement: Statement) -> str | None:
@@ -25,13 +25,13 @@ def build(
     seed: int,
     progress: Progress,
     stop: Callable[[], bool] = lambda: False,
-) -> "Model":
+) -> "ForwardModel":
     from pdeinfer.models.mantle.model import MantleModel
 
     return MantleModel(statement)
 
 
-def restore(statement: Statement, settings: ModelSettings, state: Mapping[str, np.ndarray]) -> "Model":
+def restore(statement: Statement, settings: ModelSettings, state: Mapping[str, np.ndarray]) -> "ForwardModel":
     from pdeinfer.models.mantle.emulator import Emulator
     from pdeinfer.models.mantle.model import MantleModel
 

@@ -1,7 +1,7 @@
 """The mantle's readings between the points at which it was solved, for sampling and for a saved result."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -10,9 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from pdeinfer.errors import InferenceError
-from pdeinfer.models.mantle.readout import Constants, Readout, Symbols
+from pdeinfer.models.mantle.readout import Readout
 from pdeinfer.posterior.kriging import Kriging
-from pdeinfer.posterior.model import Array, Linearization, Product, Request
+from pdeinfer.posterior.model import (
+    Array,
+    Constants,
+    Cost,
+    ForwardModel,
+    Linearization,
+    Observables,
+    Product,
+    Traits,
+)
 
 if TYPE_CHECKING:
     from pdeinfer.models.mantle.model import MantleModel
@@ -29,13 +38,12 @@ class Lesson(NamedTuple):
 
 @jax.tree_util.register_static  # so that its arrays keep double precision, which the kriging needs
 @dataclass(frozen=True, eq=False)
-class Emulator:
+class Emulator(ForwardModel):
     model: "MantleModel"
     kriging: Kriging
     readings: np.ndarray  # (lessons, readings)
     tangents: np.ndarray  # (lessons, latent, readings)
     _changed: dict[tuple, "Emulator"] = field(default_factory=dict)
-    kind, near_fit_only = "mantle", True
 
     @staticmethod
     def trained(model: "MantleModel", whiten: Product) -> "Emulator":
@@ -76,21 +84,24 @@ class Emulator:
         picked = self.kriging.features(latents, jnp) @ self._fitted
         return self.model.fitted.rows(latents, picked, jnp)[0].astype(latent.dtype)
 
-    def predict(self, latents: np.ndarray) -> np.ndarray:
-        return self.model.fitted.rows(latents, self._picked(latents, self._fitted))
+    @property
+    def traits(self) -> Traits:
+        return replace(self.model.traits, cost=Cost.SOLVE, start=None, thread_safe=True, mode_tolerance=0.0)
 
-    def linearize(self, latent: np.ndarray) -> Linearization:
+    def linearize(self, latent: np.ndarray, observables: Observables = None) -> Linearization:
+        if observables is not None:
+            return super().linearize(latent, observables)
         picked = self._picked(latent[None], self._fitted)
         by_latent, by_picks = self.model.fitted.slopes(latent, picked[0])
         slopes = by_latent + self.kriging.feature_slopes(latent) @ self._fitted @ by_picks
         value = self.model.fitted.rows(latent[None], picked)[0]
         return Linearization.dense(value, lambda: slopes.T)
 
-    def evaluate(
-        self, latents: np.ndarray, requests: Sequence[Request], constants: Constants = None
-    ) -> list[np.ndarray]:
-        readout = Readout(Symbols(self.model.statement, constants), self.model.layout, requests)
-        return readout.values(latents, self._picked(latents, self._under(constants)._coefficients(readout)))
+    def observe(self, latents: np.ndarray, observables: Observables = None, constants: Constants = None) -> np.ndarray:
+        if observables is None:
+            return self.model.fitted.rows(latents, self._picked(latents, self._fitted))
+        readout = self.model.readout(observables, constants)
+        return readout.rows(latents, self._picked(latents, self._under(constants)._coefficients(readout)))
 
     def _under(self, constants: Constants) -> "Emulator":
         """Constants that change the flow take one new solve for each lesson."""

@@ -1,6 +1,6 @@
 """The mantle as a model: every prediction is a nonlinear Stokes solve, so none is made twice."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -9,9 +9,18 @@ import numpy as np
 from pdeinfer.errors import InferenceError
 from pdeinfer.models.mantle.emulator import Emulator, Lesson
 from pdeinfer.models.mantle.layout import Layout
-from pdeinfer.models.mantle.readout import Constants, Readout, Symbols, fitted_rows
+from pdeinfer.models.mantle.readout import Readout, Symbols
 from pdeinfer.posterior.journal import Journal
-from pdeinfer.posterior.model import Linearization, Product, Request
+from pdeinfer.posterior.model import (
+    Constants,
+    Cost,
+    ForwardModel,
+    Linearization,
+    Observables,
+    Product,
+    Traits,
+    observables_of,
+)
 from pdeinfer.problem.statement import Statement
 
 if TYPE_CHECKING:
@@ -21,20 +30,17 @@ MODE_TOLERANCE = {2: 0.01, 3: 0.05}  # above the misfit's kinks where rock begin
 WIDEST_START = {2: 8.0, 3: 450.0}  # km: on coarser cells than these, plates no longer move as they should
 
 
-class MantleModel:
+class MantleModel(ForwardModel):
     """`refine` and `tolerance` are those of `MantleFlow`. Under MPI every call is collective."""
-
-    kind, near_fit_only = "mantle", True
 
     def __init__(
         self, statement: Statement, refine: int = 0, tolerance: float | None = None, constants: Constants = None
     ) -> None:
         self.statement, self.refine, self.tolerance = statement, refine, tolerance
         self.symbols = Symbols(statement, constants)
-        self.earth, self.size = self.symbols.earth, self.symbols.unknowns.size
-        self.mode_tolerance = MODE_TOLERANCE[self.earth.geometry.dim]
+        self.earth = self.symbols.earth
         self.layout = Layout(self.earth)
-        self.fitted = fitted_rows(self.symbols, self.layout)
+        self.fitted = Readout(self.symbols, self.layout, observables_of(statement.tables))
         self.journal, self.lessons = Journal(), list[Lesson]()
         self.neighbour: MantleModel | None = None  # on another mesh, whose flow starts the first solve
         self.start: np.ndarray | None = None
@@ -85,17 +91,29 @@ class MantleModel:
 
         return self._recorded("tangents", (self.size, self.layout.size), compute, latent)
 
-    def predict(self, latents: np.ndarray) -> np.ndarray:
-        return self.fitted.rows(latents, self.readings(latents) @ self.fitted.picking)
+    @property
+    def traits(self) -> Traits:
+        tolerance = MODE_TOLERANCE[self.earth.geometry.dim]
+        return Traits("mantle", Cost.SECONDS, start=self.start, near_fit_only=True, mode_tolerance=tolerance)
 
-    def evaluate(
-        self, latents: np.ndarray, requests: Sequence[Request], constants: Constants = None
-    ) -> list[np.ndarray]:
-        readout = Readout(Symbols(self.statement, constants), self.layout, requests)
-        return readout.values(latents, self.under(constants).readings(latents) @ readout.picking)
+    @property
+    def size(self) -> int:
+        return self.symbols.unknowns.size
+
+    def readout(self, observables: Observables, constants: Constants = None) -> Readout:
+        """Return the map from the flow's readings to the observables."""
+        if observables is None:
+            return self.fitted
+        return Readout(Symbols(self.statement, constants), self.layout, observables)
+
+    def observe(self, latents: np.ndarray, observables: Observables = None, constants: Constants = None) -> np.ndarray:
+        readout = self.readout(observables, constants)
+        return readout.rows(latents, self.under(constants).readings(latents) @ readout.picking)
 
     def under(self, constants: Constants) -> "MantleModel":
         """Itself, unless these constants change the flow."""
+        if not constants:
+            return self
         probe = np.ones((1, self.size))
         if np.array_equal(Symbols(self.statement, constants).parameters(probe), self.symbols.parameters(probe)):
             return self
@@ -103,11 +121,12 @@ class MantleModel:
         changed.flow = self.flow
         return changed
 
-    def linearize(self, latent: np.ndarray) -> Linearization:
+    def linearize(self, latent: np.ndarray, observables: Observables = None) -> Linearization:
         """The Jacobian takes one linear solve for each unknown, and a gradient one adjoint solve."""
-        latent, picking = np.asarray(latent, float), self.fitted.picking
+        latent, readout = np.asarray(latent, float), self.readout(observables)
+        picking = readout.picking
         picked = self.readings(latent[None]) @ picking
-        by_latent, by_picks = self.fitted.slopes(latent, picked[0])
+        by_latent, by_picks = readout.slopes(latent, picked[0])
 
         @cache
         def jacobian() -> np.ndarray:
@@ -115,14 +134,11 @@ class MantleModel:
 
         def adjoint(weights: np.ndarray) -> np.ndarray:
             size, pulled = len(self.earth.parameters), picking @ (by_picks @ weights)
-            gradient = self._recorded("gradient", size, lambda at: at.gradient(pulled), latent, weights)
+            gradient = self._recorded("gradient", size, lambda at: at.gradient(pulled), latent, pulled)
             return by_latent @ weights + self.symbols.log_slopes(latent) @ gradient
 
-        value = self.fitted.rows(latent[None], picked)[0]
+        value = readout.rows(latent[None], picked)[0]
         return Linearization(value, lambda v: v @ jacobian().T, lambda w: np.array([*map(adjoint, w)]), jacobian)
-
-    def starts(self) -> np.ndarray:
-        return np.empty((0, self.size)) if self.start is None else self.start[None]
 
     def coarser(self) -> "MantleModel | None":
         from pdeinfer.models.mantle.meshing import require_memory

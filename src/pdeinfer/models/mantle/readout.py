@@ -1,6 +1,6 @@
 """From latents to the flow's parameters, and from its readings to any expression that a user asks for."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -8,13 +8,11 @@ import numpy as np
 from scipy import sparse
 
 from pdeinfer.models.mantle.layout import Layout
-from pdeinfer.posterior.model import Array, Request
+from pdeinfer.posterior.model import Array, Constants, Observable
 from pdeinfer.posterior.prior.scalars import Unknowns
 from pdeinfer.problem.statement import Statement
 from pdeinfer.symbolic import calculus
 from pdeinfer.symbolic.expression import Field
-
-type Constants = Mapping[str, float] | None
 
 _NUDGE = 1e-5
 
@@ -43,29 +41,29 @@ class Symbols:
 class Readout:
     """Requests, as functions of the few combinations of readings that they need: `readings @ picking`."""
 
-    def __init__(self, symbols: Symbols, layout: Layout, requests: Sequence[Request]) -> None:
-        self.symbols, self.layout, self.requests = symbols, layout, requests
+    def __init__(self, symbols: Symbols, layout: Layout, observables: Sequence[Observable]) -> None:
+        self.symbols, self.layout, self.observables = symbols, layout, observables
         self._slices: list[dict[Field, slice]] = []
         blocks, count = [sparse.csr_array((0, layout.size))], 0
-        for request in requests:
+        for observable in observables:
             self._slices.append({})
-            for leaf in sorted(calculus.leaves(request.expression), key=repr):
+            for leaf in sorted(calculus.leaves(observable.expression), key=repr):
                 if isinstance(leaf, Field):
-                    blocks.append(layout.picking(leaf.name, request.points))
-                    self._slices[-1][leaf] = slice(count, count := count + len(request.points))
+                    blocks.append(layout.picking(leaf.name, observable.points))
+                    self._slices[-1][leaf] = slice(count, count := count + len(observable.points))
         self.picking = sparse.vstack(blocks, format="csr").T
 
     def values(self, latents: Array, picked: Array, xp: Any = np) -> list[Array]:
-        """One array (count, points) for each request."""
+        """One array (count, points) for each observable."""
         symbols, axes, values = self.symbols.values(latents), self.symbols.statement.domain.names, []
-        for request, slices in zip(self.requests, self._slices, strict=True):
-            known = symbols | dict(zip(axes, request.points.T, strict=True))
+        for observable, slices in zip(self.observables, self._slices, strict=True):
+            known = symbols | dict(zip(axes, observable.points.T, strict=True))
             for leaf, part in slices.items():
                 known[leaf.name] = (
                     xp.exp(picked[:, part].clip(max=300)) if self.layout.is_logarithmic(leaf.name) else picked[:, part]
                 )
-            value = calculus.evaluate(request.expression, lambda leaf, known=known: known[leaf.name], xp)  # type: ignore[misc]
-            values.append(xp.broadcast_to(value, (len(latents), len(request.points))))
+            value = calculus.evaluate(observable.expression, lambda leaf, known=known: known[leaf.name], xp)  # type: ignore[misc]
+            values.append(xp.broadcast_to(value, (len(latents), len(observable.points))))
         return values
 
     def rows(self, latents: Array, picked: Array, xp: Any = np) -> Array:
@@ -84,16 +82,12 @@ class Readout:
 
     @cached_property
     def _places(self) -> np.ndarray:
-        """For each pick, its row, and which of its request's fields it is."""
+        """For each pick, its row, and which of its observable's fields it is."""
         places, first = [np.zeros((2, 0), int)], 0
-        for request, slices in zip(self.requests, self._slices, strict=True):
-            rows, first = first + np.arange(len(request.points)), first + len(request.points)
+        for observable, slices in zip(self.observables, self._slices, strict=True):
+            rows, first = first + np.arange(len(observable.points)), first + len(observable.points)
             places += [np.stack([rows, np.full_like(rows, number)]) for number in range(len(slices))]
         return np.hstack(places)
-
-
-def fitted_rows(symbols: Symbols, layout: Layout) -> Readout:
-    return Readout(symbols, layout, [Request(table.expression, table.points) for table in symbols.statement.tables])
 
 
 def _around(latent: np.ndarray) -> np.ndarray:

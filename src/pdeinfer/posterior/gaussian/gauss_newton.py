@@ -63,7 +63,9 @@ class Local:
         if not full:
             return lambda vectors: np.asarray(linear.vjp(metric(linear.jvp(vectors))), float)
         if linear.hessian is None:
-            raise InputError(f"the {self.posterior.model.kind} model has no second derivatives; use Gauss-Newton")
+            raise InputError(
+                f"the {self.posterior.model.traits.name} model has no second derivatives; use Gauss-Newton"
+            )
         return linear.hessian(self.posterior.misfit_and_slopes(linear.value, noise)[1], metric)
 
     def fit(self, noise: np.ndarray, forcing: Forcing | None = None, *, full: bool = False) -> Fit:

@@ -12,7 +12,7 @@ from pdeinfer.posterior.gaussian.curvature import Forcing
 from pdeinfer.posterior.gaussian.gauss_newton import Local, affords_jacobian
 from pdeinfer.posterior.gaussian.least_squares import Fit, minimise
 from pdeinfer.posterior.gaussian.marginal_noise import NoiseFit
-from pdeinfer.posterior.model import Costly, Layered, Prefitted
+from pdeinfer.posterior.model import ConditionallyLinear
 from pdeinfer.posterior.posterior import Posterior
 
 type Method = Literal["gauss-newton", "gauss-newton-cg", "newton-cg", "bfgs"]
@@ -55,32 +55,28 @@ def find_mode(
         anneal = random if anneal is None else anneal
     start = np.concatenate([start, np.zeros(posterior.size - len(start))])
     centre = np.zeros(posterior.size) if centre is None else centre
-    tolerance = max(tolerance, _floor(posterior))
+    tolerance = max(tolerance, posterior.model.traits.mode_tolerance)
     if method == "bfgs":
         mode = _by_bfgs(posterior, start, centre, tolerance, 5 * iterations, stop)
     else:
         mode = _Alternation(posterior, centre, method, tolerance, stop).run(start, bool(anneal), fit_noise, iterations)
     if not np.isfinite(mode.potential):
         raise InferenceError(
-            f"the {posterior.model.kind} model gives no finite likelihood at the start ({posterior.describe(start)}); "
-            "check that the equations can be solved there, or move the priors"
+            f"the {posterior.model.traits.name} model gives no finite likelihood at the start "
+            f"({posterior.describe(start)}); check that the equations can be solved there, or move the priors"
         )
     return mode
-
-
-def _floor(posterior: Posterior) -> float:
-    return posterior.model.mode_tolerance if isinstance(posterior.model, Costly) else 0.0
 
 
 def default_start(posterior: Posterior) -> tuple[np.ndarray, bool]:
     """A start, and whether it is random."""
     model = posterior.model
-    if isinstance(model, Prefitted) and len(starts := model.starts()):
-        return starts[0], False
-    if model.kind == "network":  # zero weights are a saddle point
+    if (known := model.traits.start) is not None:
+        return known, False
+    if model.traits.overparameterised:  # zero weights are a saddle point
         start = np.random.default_rng(0).standard_normal(model.size)
         # With no output weights the fields start at their prior mean; a drawn field may lie in a false mode's basin.
-        start[: model.inner if isinstance(model, Layered) else posterior.unknowns.size] = 0.0
+        start[: model.inner if isinstance(model, ConditionallyLinear) else posterior.unknowns.size] = 0.0
         return start, True
     return np.zeros(model.size), False
 
@@ -121,7 +117,9 @@ class _Alternation:
         if self.method == "newton-cg":
             self._descend(self.tolerance, anneal, _GAUSS_NEWTON_FIRST)
         for turn in range(_NOISE_ROUNDS):
-            tolerance = self.tolerance if settled else max(self.tolerance, 0.05, 5 * _floor(self.posterior))
+            tolerance = (
+                self.tolerance if settled else max(self.tolerance, 0.05, 5 * self.posterior.model.traits.mode_tolerance)
+            )
             budget = iterations - self.iterations
             converged = self._descend(tolerance, anneal and not turn, budget, full=self.method == "newton-cg")
             if settled or self.iterations >= iterations or self.stop() or not np.isfinite(self._potential()):

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from pdeinfer.posterior.model import Request
+from pdeinfer.posterior.model import Cost, Observable
 from pdeinfer.posterior.posterior import Posterior
 from pdeinfer.symbolic import calculus
 from pdeinfer.symbolic.expression import Coordinate, Expression, Parameter
@@ -14,7 +14,7 @@ SOLVED_DRAWS = 400  # where each draw costs a solve
 
 
 def needs_solves(posterior: Posterior) -> bool:
-    return bool(posterior.statement.equations) or posterior.model.kind not in ("network", "kernel")
+    return bool(posterior.statement.equations) or posterior.model.traits.cost > Cost.FORMULA
 
 
 def needs_model(expression: Expression) -> bool:
@@ -24,28 +24,28 @@ def needs_model(expression: Expression) -> bool:
 def evaluate(
     posterior: Posterior,
     latents: np.ndarray,
-    requests: Sequence[Request],
+    observables: Sequence[Observable],
     constants: Mapping[str, float] | None = None,
     dtypes: Sequence[type] = (),
 ) -> list[np.ndarray]:
-    """One array (count, points) for each request, from whole latent vectors; NaN where a solve failed."""
-    kinds = zip(requests, dtypes or [float] * len(requests), strict=True)
-    values: list[np.ndarray] = [np.empty((len(latents), len(request.points)), dtype) for request, dtype in kinds]
-    modelled = [index for index, request in enumerate(requests) if needs_model(request.expression)]
-    step = max(1, BATCH_VALUES // max(1, sum(len(request.points) for request in requests)))
+    """One array (count, points) for each observable, from whole latent vectors; NaN where a solve failed."""
+    kinds = zip(observables, dtypes or [float] * len(observables), strict=True)
+    values: list[np.ndarray] = [np.empty((len(latents), len(observable.points)), dtype) for observable, dtype in kinds]
+    modelled = [index for index, observable in enumerate(observables) if needs_model(observable.expression)]
+    step = max(1, BATCH_VALUES // max(1, sum(len(observable.points) for observable in observables)))
     for start in range(0, len(latents), step):
         batch = np.asarray(latents[start : start + step], float)
-        asked = [requests[index] for index in modelled]
-        answers = posterior.model.evaluate(posterior.split(batch)[0], asked, constants or None) if asked else []
+        asked = [observables[index] for index in modelled]
+        answers = posterior.model.observe_each(posterior.split(batch)[0], asked, constants or None) if asked else []
         by_model = dict(zip(modelled, answers, strict=True))
-        for index, request in enumerate(requests):
-            answer = by_model[index] if index in by_model else _directly(posterior, batch, request, constants or {})
+        for index, observable in enumerate(observables):
+            answer = by_model[index] if index in by_model else _directly(posterior, batch, observable, constants or {})
             values[index][start : start + step] = answer
     return values
 
 
 def _directly(
-    posterior: Posterior, latents: np.ndarray, request: Request, constants: Mapping[str, float]
+    posterior: Posterior, latents: np.ndarray, observable: Observable, constants: Mapping[str, float]
 ) -> np.ndarray:
     statement = posterior.statement
     symbols = {
@@ -56,6 +56,6 @@ def _directly(
             for name, values in posterior.scalars(latents).items()
             if name in posterior.unknowns.names
         },
-        **dict(zip(statement.domain.names, request.points.T, strict=True)),
+        **dict(zip(statement.domain.names, observable.points.T, strict=True)),
     }
-    return calculus.evaluate(request.expression, lambda leaf: symbols[leaf.name])
+    return calculus.evaluate(observable.expression, lambda leaf: symbols[leaf.name])

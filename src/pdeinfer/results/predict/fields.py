@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import xarray as xr
 
-from pdeinfer.posterior.model import Request
+from pdeinfer.posterior.model import Observable
 from pdeinfer.posterior.outputs import grid_points, output_grid, outputs
 from pdeinfer.problem.questions import axes_of
 from pdeinfer.problem.statement import Quantity, Statement
@@ -33,9 +33,9 @@ class Output:
     def most_draws(self) -> int:
         return MOST_BYTES // (4 * len(self.components) * math.prod(self.shape))
 
-    def requests(self) -> list[Request]:
+    def observables(self) -> list[Observable]:
         points = grid_points({axis: at if axis in self.axes else at[:1] for axis, at in self.grid.items()})
-        return [Request(component.expression, points) for component in self.components]
+        return [Observable(component.expression, points) for component in self.components]
 
     def cut(self, values: np.ndarray, kept: np.ndarray | slice) -> np.ndarray:
         """The draws `kept` of values (chain, draw, point) on the whole grid, on this output's own."""

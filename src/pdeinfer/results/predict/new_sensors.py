@@ -11,7 +11,7 @@ import numpy as np
 from scipy.special import chdtri, ndtri, stdtrit
 
 from pdeinfer.posterior.likelihood.noise import Noise
-from pdeinfer.posterior.model import Request
+from pdeinfer.posterior.model import Observable
 from pdeinfer.posterior.posterior import Posterior
 from pdeinfer.problem.series import series
 from pdeinfer.problem.statement import Prior, Table
@@ -72,21 +72,23 @@ def _identity(table: Table, row: int, labelled: bool) -> object:
 
 
 def with_model_error(
-    posterior: Posterior, request: Request, values: np.ndarray, latents: np.ndarray
+    posterior: Posterior, observable: Observable, values: np.ndarray, latents: np.ndarray
 ) -> np.ndarray | None:
     """The ends (2, point) of the 95% interval of `values` (draw, point) plus the model's error at those points.
 
-    None unless the request is for a quantity whose model error a fitted table shows.
+    None unless the observable is for a quantity whose model error a fitted table shows.
     """
     fitted, noise = posterior.statement.tables, posterior.noise
     for table in fitted:
-        if isinstance(table.errors.model_error, Prior) and (factor := _multiple(request.expression, table.expression)):
+        if isinstance(table.errors.model_error, Prior) and (
+            factor := _multiple(observable.expression, table.expression)
+        ):
             break
     else:
         return None
     name = noise.names[dict(dict(noise.links)[table.name])["model_error"]]
     sd = abs(factor) * posterior.scalars(latents)[name]
-    asked = replace(table, points=request.points, value=np.zeros(len(request.points)), sensor=None)
+    asked = replace(table, points=observable.points, value=np.zeros(len(observable.points)), sensor=None)
     freedom = _freedom(noise, asked, fitted)
     # Each draw gets several errors, at evenly spaced quantiles, since the tails are heavy.
     count = max(1, _ERRORS // len(values))

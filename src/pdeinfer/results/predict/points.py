@@ -9,7 +9,7 @@ import numpy as np
 import xarray as xr
 
 from pdeinfer.errors import InputError
-from pdeinfer.posterior.model import Request
+from pdeinfer.posterior.model import Observable
 from pdeinfer.posterior.outputs import output_grid
 from pdeinfer.problem import questions
 from pdeinfer.problem.domain import side_named, side_position
@@ -51,8 +51,8 @@ def at_points(
         raise InputError(f"that is more than {MOST_VALUES:,} values: ask for fewer points, or for fewer `draws`")
     columns = {str(axis): at.variable.set_dims(places.sizes).values.ravel() for axis, at in places.items()}
     points = points_of(statement, columns, int(np.prod(shape[2:])))
-    requests = [Request(expression, points, side) for expression in expressions]
-    values = evaluate(result.posterior, latents.values.reshape(-1, latents.shape[-1]), requests, changed)
+    observables = [Observable(expression, points, side) for expression in expressions]
+    values = evaluate(result.posterior, latents.values.reshape(-1, latents.shape[-1]), observables, changed)
     answer = xr.DataArray(
         np.stack(values, axis=-1).reshape(*shape, -1),
         {"chain": latents["chain"], "draw": latents["draw"], **places},

@@ -12,7 +12,7 @@ import xarray as xr
 
 from pdeinfer.errors import InputError
 from pdeinfer.posterior.checks import Check
-from pdeinfer.posterior.model import Request
+from pdeinfer.posterior.model import Observable
 from pdeinfer.posterior.posterior import Posterior
 from pdeinfer.problem import questions
 from pdeinfer.problem.questions import Query
@@ -74,11 +74,11 @@ class Batch:
     reductions: list[Reduction]
 
     @property
-    def requests(self) -> list[Request]:
-        return [reduction.request for reduction in self.reductions]
+    def observables(self) -> list[Observable]:
+        return [reduction.observable for reduction in self.reductions]
 
     def answers(self, posterior: Posterior, values: Sequence[np.ndarray] | None = None) -> Iterator[Answer]:
-        """`values` are those of `requests`, if they are at hand."""
+        """`values` are those of `observables`, if they are at hand."""
         latents, flat = self.latents, self.latents.values.reshape(-1, posterior.size)
         if values is None:
             reduced = reduce_all(posterior, flat, self.reductions)
@@ -88,7 +88,7 @@ class Batch:
         for reduction, each in zip(self.reductions, reduced, strict=True):
             shaped = xr.DataArray(each.reshape(*latents.shape[:2], -1), samples, ("chain", "draw", "place"))
             pointwise = reduction.query.question.reduction == "value" and np.isfinite(each).sum(axis=0).min() > 1
-            widened = with_model_error(posterior, reduction.request, each, flat) if pointwise else None
+            widened = with_model_error(posterior, reduction.observable, each, flat) if pointwise else None
             yield Answer(reduction.query, shaped, list(_doubts(reduction.query, each, reduction.error)), widened)
 
 
@@ -102,7 +102,7 @@ def batches_of(
     pilot = flat[groups.spread(len(flat), PILOT_DRAWS)]
     for (modelled, *_), group in alike.items():
         reductions = [refined(posterior, pilot, query) for query in group]
-        costly = modelled and sum(len(each.request.points) for each in reductions) * len(flat) > CHEAP_VALUES
+        costly = modelled and sum(len(each.observable.points) for each in reductions) * len(flat) > CHEAP_VALUES
         yield Batch(
             chosen(posterior, latents, modelled, SOLVED_DRAWS if costly and draws is None else draws), reductions
         )

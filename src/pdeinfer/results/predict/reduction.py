@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pdeinfer.posterior.model import Request
+from pdeinfer.posterior.model import Observable
 from pdeinfer.posterior.posterior import Posterior
 from pdeinfer.problem.questions import Query
 from pdeinfer.problem.statement import Statement
@@ -21,7 +21,7 @@ TOLERANCE = 0.03  # of the error, in sd of the answer
 class Reduction:
     query: Query
     rule: Rule
-    request: Request
+    observable: Observable
     error: float = 0.0  # the estimate of it, if that is above the tolerance
 
     @staticmethod
@@ -29,7 +29,7 @@ class Reduction:
         rule = rule_of(statement, query, level)
         everywhere = Rule(dict(query.places), np.ones(query.count)).times(rule)
         points = points_of(statement, everywhere.coordinates, len(everywhere.weights))
-        return Reduction(query, rule, Request(query.expression, points, query.side))
+        return Reduction(query, rule, Observable(query.expression, points, query.side))
 
     def __call__(self, values: np.ndarray) -> np.ndarray:
         """(draw, point) -> (draw, place)"""
@@ -60,10 +60,10 @@ def refined(posterior: Posterior, pilot: np.ndarray, query: Query) -> Reduction:
     coarse = Reduction.at_level(posterior.statement, query, 0)
     if not query.ranges:
         return coarse
-    (before,) = evaluate(posterior, pilot, [coarse.request], query.constants)
+    (before,) = evaluate(posterior, pilot, [coarse.observable], query.constants)
     for level in itertools.count(1):
         fine = Reduction.at_level(posterior.statement, query, level)
-        (after,) = evaluate(posterior, pilot, [fine.request], query.constants)
+        (after,) = evaluate(posterior, pilot, [fine.observable], query.constants)
         answers, errors = fine(after), np.maximum(abs(fine(after) - coarse(before)), coarse.missed(before))
         solved = np.isfinite(errors).all(axis=1)
         if not solved.any():
@@ -71,7 +71,7 @@ def refined(posterior: Posterior, pilot: np.ndarray, query: Query) -> Reduction:
         allowed = TOLERANCE * answers[solved].std(axis=0) + 1e-6 * abs(answers[solved]).max(axis=0)
         if np.all(errors[solved] <= allowed):
             break
-        if len(fine.request.points) * 2 ** len(query.ranges) > MOST_POINTS:
+        if len(fine.observable.points) * 2 ** len(query.ranges) > MOST_POINTS:
             return replace(fine, error=errors[solved].max())
         coarse, before = fine, after
     return coarse
@@ -79,11 +79,11 @@ def refined(posterior: Posterior, pilot: np.ndarray, query: Query) -> Reduction:
 
 def reduce_all(posterior: Posterior, latents: np.ndarray, reductions: Sequence[Reduction]) -> list[np.ndarray]:
     """(draw, place) for each. They must change the same constants."""
-    requests, constants = [each.request for each in reductions], reductions[0].query.constants
-    step = max(1, BATCH_VALUES // sum(len(request.points) for request in requests))
+    observables, constants = [each.observable for each in reductions], reductions[0].query.constants
+    step = max(1, BATCH_VALUES // sum(len(observable.points) for observable in observables))
     parts = []
     for start in range(0, len(latents), step):
-        values = evaluate(posterior, latents[start : start + step], requests, constants)
+        values = evaluate(posterior, latents[start : start + step], observables, constants)
         parts.append([reduce(each) for reduce, each in zip(reductions, values, strict=True)])
     return [np.concatenate(each) for each in zip(*parts, strict=True)]
 

@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 
 from pdeinfer.posterior.checks import Check
-from pdeinfer.posterior.model import Request, roughly, serves_near_fit_only
+from pdeinfer.posterior.model import Observable, observables_of, roughly
 from pdeinfer.posterior.outputs import outputs
 from pdeinfer.posterior.posterior import Posterior
 from pdeinfer.problem.measurements import subset
@@ -37,19 +37,19 @@ class Examination:
         cls,
         posterior: Posterior,
         latents: np.ndarray,
-        alongside: Mapping[object, Sequence[Request]],
+        alongside: Mapping[object, Sequence[Observable]],
         rng: np.random.Generator,
     ) -> Self:
-        """`alongside` are other requests that are to share the solves."""
+        """`alongside` are other observables that are to share the solves."""
         statement, count = posterior.statement, len(latents)
         examined = [examined_rows(table) for table in (*statement.tables, *statement.held_out)]
         rows, tables = [kept for kept, _ in examined], [table for _, table in examined]
-        requests = [Request(table.expression, table.points, table.side) for table in tables]
-        values = evaluate(posterior, latents, requests + [each for parts in alongside.values() for each in parts])
+        observables = observables_of(tables)
+        values = evaluate(posterior, latents, observables + [each for parts in alongside.values() for each in parts])
         predicted, others = values[: len(tables)], iter(values[len(tables) :])
         rough = replace(posterior, model=roughly(posterior.model))
-        drawn = rng.standard_normal((0 if serves_near_fit_only(posterior.model) else PRIOR_DRAWS, posterior.size))
-        prior = evaluate(rough, drawn, requests)
+        drawn = rng.standard_normal((0 if posterior.model.traits.near_fit_only else PRIOR_DRAWS, posterior.size))
+        prior = evaluate(rough, drawn, observables)
         solved = _finite(predicted, count)
         comparisons, fitted = [], len(statement.tables)
         noise_latents = posterior.split(latents)[1][solved].astype(float)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from pdeinfer.errors import InferenceError, InputError
-from pdeinfer.posterior.model import Model, Request
+from pdeinfer.posterior.model import Cost, ForwardModel, Observable
 from pdeinfer.posterior.prior.scalars import Unknowns
 from pdeinfer.problem.keys import ConstantKeys, DefinitionKeys
 from pdeinfer.problem.messages import at, listing, no_such
@@ -81,16 +81,19 @@ class Truth:
             raise InputError(f"simulate.truth: give every field or none; this lacks {listing(missing)}")
         return bool(missing) or not fields
 
-    def values(self, requests: Sequence[Request]) -> list[np.ndarray]:
+    def values(self, observables: Sequence[Observable]) -> list[np.ndarray]:
         """One array (points,) for each."""
         if not self.solves:
-            return [self.by_formula(request.expression, request.points) for request in requests]
+            return [self.by_formula(observable.expression, observable.points) for observable in observables]
         model, latent, fixed = self._solver
         known = fixed | {leaf: calculus.substitute(each, fixed) for leaf, each in self.formulas.items()}
-        asked = [request._replace(expression=calculus.substitute(request.expression, known)) for request in requests]
-        values = [each[0] for each in model.evaluate(latent[None], asked)]
+        asked = [
+            observable._replace(expression=calculus.substitute(observable.expression, known))
+            for observable in observables
+        ]
+        values = [each[0] for each in model.observe_each(latent[None], asked)]
         if not any(np.isfinite(each).any() for each in values):
-            raise InferenceError(f"the {model.kind} model could not solve the equations for the true values")
+            raise InferenceError(f"the {model.traits.name} model could not solve the equations for the true values")
         return values
 
     def by_formula(self, expression: Expression, points: np.ndarray) -> np.ndarray:
@@ -110,7 +113,7 @@ class Truth:
         return np.broadcast_to(calculus.evaluate(calculus.substitute(expression, self.formulas), lookup), len(points))
 
     @cached_property
-    def _solver(self) -> tuple[Model, np.ndarray, dict[Any, Expression]]:
+    def _solver(self) -> tuple[ForwardModel, np.ndarray, dict[Any, Expression]]:
         """The model of the problem in which the truth is known, a latent vector, and the unknowns that it lacks."""
         from pdeinfer.inference import posterior_of
 
@@ -175,8 +178,8 @@ class Truth:
         ]
         if self.solves:
             model = self._solver[0]
-            notes.append(f"fields from the {model.kind} model")
-            if model.size and model.kind not in ("external", "mantle"):
+            notes.append(f"fields from the {model.traits.name} model")
+            if model.size and model.traits.cost < Cost.CALL:
                 notes.append("whatever the equations and the truth leave open is one draw from its prior")
             if self.problem.mantle and (self.problem.mantle.plates or self.problem.mantle.sites):
                 notes.append("only [[data]] is simulated: the plates and sites under [mantle] stay as measured")

@@ -18,7 +18,7 @@ from pdeinfer.posterior.model import Array
 class Collapsed(NamedTuple):
     """Stands in for a `Potential`. A position is a latent vector with `white` in place of the inner latents."""
 
-    model: Any  # Layered and Traceable
+    model: Any  # ConditionallyLinear and Traceable
     noise: Noise
     slopes: Any  # of the predictions in the fields and unknowns, at the fit
 

@@ -17,7 +17,7 @@ from pdeinfer.engines.optimise import modes
 from pdeinfer.errors import InputError
 from pdeinfer.posterior.gaussian.low_rank import Gaussian
 from pdeinfer.posterior.gaussian.mixture import Mixture
-from pdeinfer.posterior.model import Layered, Traceable
+from pdeinfer.posterior.model import ConditionallyLinear, Traceable
 from pdeinfer.posterior.posterior import Posterior
 from pdeinfer.problem.settings import EngineSettings
 
@@ -32,7 +32,7 @@ def sample(name: str, posterior: Posterior, settings: EngineSettings, run: Run, 
     """`found` spares the search for modes."""
     chains, model = chain_count(settings.chains), posterior.model
     sampler: Sampler
-    if not isinstance(model, Layered):
+    if not isinstance(model, ConditionallyLinear):
         sampler, points = _whitened(name, posterior, settings, run, chains, found)
     elif isinstance(model, Traceable):
         sampler, points = _layered(name, posterior, settings, run, chains)

@@ -1,6 +1,6 @@
 """A basis model without exact equations: its coefficients are its latents."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -9,11 +9,20 @@ from jax.tree import static
 
 from pdeinfer.models.collocation.basis.design import Basis, Design, Slopes, Tangent
 from pdeinfer.models.collocation.basis.reading import Host, Reader
-from pdeinfer.models.collocation.basis.sites import Parameters, table_sites
+from pdeinfer.models.collocation.basis.sites import Parameters, observable_sites, table_sites
 from pdeinfer.posterior.checks import Check
-from pdeinfer.posterior.model import Array, Linearization, Request
+from pdeinfer.posterior.model import (
+    Array,
+    Constants,
+    Cost,
+    ForwardModel,
+    Linearization,
+    Observable,
+    Observables,
+    Traits,
+)
 from pdeinfer.posterior.pytree import PyTree
-from pdeinfer.problem.statement import Statement, Table
+from pdeinfer.problem.statement import Statement
 
 
 class Linear(PyTree):
@@ -39,33 +48,36 @@ class Linear(PyTree):
 class _Origin(NamedTuple):
     reader: Reader
     basis: Basis
-    fits: np.ndarray
+    fit: np.ndarray | None
     checks: Sequence[Check]
 
 
-class Direct(Linear):
+class Direct(Linear, ForwardModel):
+    """Fields on a basis whose coefficients are the latents."""
+
     origin: Host[_Origin] = static()
-    kind = "kernel"
 
     @staticmethod
     def of(statement: Statement, basis: Basis, fit: np.ndarray | None = None, checks: Sequence[Check] = ()) -> "Direct":
         design, parameters = Design.of(basis, table_sites(statement, statement.tables)), Parameters.of(statement)
-        fits = np.empty((0, parameters.size + basis.size)) if fit is None else fit[None]
-        return Direct(design, parameters, Host(_Origin(Reader(statement), basis, fits, checks)))
+        return Direct(design, parameters, Host(_Origin(Reader(statement), basis, fit, checks)))
 
     @property
     def size(self) -> int:
         return self.parameters.size + self.design.size
 
-    def on(self, tables: Sequence[Table]) -> "Direct":
-        """The same map from latents to fields, with other rows."""
+    def observing(self, observables: Sequence[Observable]) -> "Direct":
         origin = self.origin.content
-        return replace(self, design=Design.of(origin.basis, table_sites(origin.reader.statement, tables)))
+        return replace(self, design=Design.of(origin.basis, observable_sites(origin.reader.statement, observables)))
 
-    def predict(self, latents: np.ndarray) -> np.ndarray:
-        return self.forward(latents)
+    @property
+    def traits(self) -> Traits:
+        fit = self.origin.content.fit
+        return Traits("kernel", Cost.FORMULA, start=fit, thread_safe=True, linear=True, cost_per_row=True)
 
-    def linearize(self, latent: np.ndarray) -> Linearization:
+    def linearize(self, latent: np.ndarray, observables: Observables = None) -> Linearization:
+        if observables is not None:
+            return self.observing(observables).linearize(latent)
         tangent, count = self.tangent(latent), self.parameters.size
         return Linearization(
             tangent.value,
@@ -74,15 +86,12 @@ class Direct(Linear):
             lambda: np.hstack([tangent.by_unknowns, tangent.matrix]),
         )
 
-    def evaluate(
-        self, latents: np.ndarray, requests: Sequence[Request], constants: Mapping[str, float] | None = None
-    ) -> list[np.ndarray]:
+    def observe(self, latents: np.ndarray, observables: Observables = None, constants: Constants = None) -> np.ndarray:
+        if observables is None:
+            return self.forward(latents)
         reader, basis = self.origin.content[:2]
         parameters = self.parameters.changed(constants)(latents)
-        return reader.on_basis(basis, latents[:, self.parameters.size :], parameters, requests)
-
-    def starts(self) -> np.ndarray:
-        return self.origin.content.fits
+        return reader.on_basis(basis, latents[:, self.parameters.size :], parameters, observables)
 
     def checks(self, latents: np.ndarray) -> list[Check]:
         return list(self.origin.content.checks)

@@ -4,7 +4,7 @@ The latents keep their standard normal prior. A map that depends on the factors 
 with fixed scales, which are then distributed as the prior with the other scales says.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
@@ -12,12 +12,20 @@ import jax
 import numpy as np
 
 from pdeinfer.posterior.checks import Check
-from pdeinfer.posterior.model import Array, Linearization, Prefitted, Request, SelfChecking
+from pdeinfer.posterior.model import (
+    Array,
+    Constants,
+    ForwardModel,
+    Linearization,
+    Observable,
+    Observables,
+    Traits,
+)
 from pdeinfer.posterior.prior.transforms import namespace
 from pdeinfer.posterior.pytree import PyTree
 from pdeinfer.problem.prior_factors import AMPLITUDE_SD, LENGTH_SD
 from pdeinfer.problem.settings import ModelSettings
-from pdeinfer.problem.statement import Statement, Table
+from pdeinfer.problem.statement import Statement
 
 
 class Stretch(Protocol):
@@ -52,29 +60,28 @@ class Rescaling(PyTree):
         return np.array([self(latent) for latent in latents]).reshape(latents.shape)
 
 
-class Rescaled(PyTree):
+class Rescaled(PyTree, ForwardModel):
+    """A model whose latents pass through `rescaling` first. A known start has the factors at 1."""
+
     fixed: Any
     rescaling: Rescaling
 
     @property
-    def kind(self) -> str:
-        return self.fixed.kind
+    def traits(self) -> Traits:
+        return self.fixed.traits
 
     @property
     def size(self) -> int:
         return self.fixed.size
 
-    def on(self, tables: Sequence[Table]) -> "Rescaled":
-        return replace(self, fixed=self.fixed.on(tables))
+    def observing(self, observables: Sequence[Observable]) -> "Rescaled":
+        return replace(self, fixed=self.fixed.observing(observables))
 
     def forward(self, latent: Array) -> Array:
         return self.fixed.forward(self.rescaling(latent))
 
-    def predict(self, latents: np.ndarray) -> np.ndarray:
-        return self.fixed.predict(self.rescaling.many(latents))
-
-    def linearize(self, latent: np.ndarray) -> Linearization:
-        linear = self.fixed.linearize(self.rescaling(latent))
+    def linearize(self, latent: np.ndarray, observables: Observables = None) -> Linearization:
+        linear = self.fixed.linearize(self.rescaling(latent), observables)
         return Linearization(
             linear.value,
             lambda changes: linear.jvp(np.asarray(_push(self.rescaling, latent, changes))),
@@ -82,17 +89,11 @@ class Rescaled(PyTree):
             lambda: np.asarray(_pull(self.rescaling, latent, linear.jacobian())),
         )
 
-    def evaluate(
-        self, latents: np.ndarray, requests: Sequence[Request], constants: Mapping[str, float] | None = None
-    ) -> list[np.ndarray]:
-        return self.fixed.evaluate(self.rescaling.many(latents), requests, constants)
-
-    def starts(self) -> np.ndarray:
-        """No datum sees the factors in the fixed model, so its fits have them at 1."""
-        return self.fixed.starts() if isinstance(self.fixed, Prefitted) else np.empty((0, self.size))
+    def observe(self, latents: np.ndarray, observables: Observables = None, constants: Constants = None) -> np.ndarray:
+        return self.fixed.observe(self.rescaling.many(latents), observables, constants)
 
     def checks(self, latents: np.ndarray) -> list[Check]:
-        own = self.fixed.checks(self.rescaling.many(latents)) if isinstance(self.fixed, SelfChecking) else []
+        own = self.fixed.checks(self.rescaling.many(latents))
         to_lengths = self.rescaling.to_lengths
         return [*own, *self.rescaling.stretch.checks(latents[:, : len(to_lengths)] @ to_lengths)]
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from jax.tree import static
 
-from pdeinfer.posterior.model import Array, Request
+from pdeinfer.posterior.model import Array, Observable, observables_of
 from pdeinfer.posterior.prior.scalars import Unknowns
 from pdeinfer.posterior.prior.transforms import namespace
 from pdeinfer.posterior.pytree import PyTree
@@ -115,27 +115,22 @@ def joined(parts: Sequence[Array], batch: tuple[int, ...] = ()) -> Array:
 
 
 def table_sites(statement: Statement, tables: Sequence[Table]) -> tuple[Site, ...]:
-    return request_sites(statement, [Request(table.expression, table.points, table.side) for table in tables])
+    return observable_sites(statement, observables_of(tables))
 
 
-def request_sites(statement: Statement, requests: Sequence[Request]) -> tuple[Site, ...]:
+def observable_sites(statement: Statement, observables: Sequence[Observable]) -> tuple[Site, ...]:
     """Neighbours that have the same points share a site, and with it the fields' derivatives there."""
-    groups: list[list[Request]] = []
-    for request in requests:
+    groups: list[list[Observable]] = []
+    for observable in observables:
         last = groups[-1][0] if groups else None
-        if last is not None and last.side == request.side and np.array_equal(last.points, request.points):
-            groups[-1].append(request)
+        if last is not None and last.side == observable.side and np.array_equal(last.points, observable.points):
+            groups[-1].append(observable)
         else:
-            groups.append([request])
+            groups.append([observable])
     return tuple(
-        Site.of(statement, [request.expression for request in group], group[0].points, group[0].side)
+        Site.of(statement, [observable.expression for observable in group], group[0].points, group[0].side)
         for group in groups
     )
-
-
-def by_request(values: np.ndarray, requests: Sequence[Request]) -> list[np.ndarray]:
-    ends = np.cumsum([len(request.points) for request in requests])
-    return np.split(values, ends[:-1], axis=-1) if requests else []
 
 
 @lru_cache(maxsize=1024)

@@ -8,7 +8,7 @@ from pdeinfer.models.collocation.basis.scales import centres, half_widths
 from pdeinfer.models.collocation.basis.sites import Site
 from pdeinfer.models.collocation.equations.points import Collocation
 from pdeinfer.posterior.checks import Check
-from pdeinfer.posterior.model import Model, Request
+from pdeinfer.posterior.model import ForwardModel, Observable
 from pdeinfer.problem.statement import Domain
 
 _DRAWS = 24
@@ -16,7 +16,7 @@ _LIMIT = 0.05
 _PARTS = 4  # along each axis
 
 
-def residual_check(model: Model, collocation: Collocation, latents: np.ndarray, white: slice) -> Check:
+def residual_check(model: ForwardModel, collocation: Collocation, latents: np.ndarray, white: slice) -> Check:
     """On residuals averaged over draws and over parts of the domain: what alternates in sign moves no field far.
 
     The `white` latents are held at their mean, since through them each draw misses by the tolerance on purpose.
@@ -25,13 +25,13 @@ def residual_check(model: Model, collocation: Collocation, latents: np.ndarray, 
     draws, equations = latents[:: -(-len(latents) // _DRAWS)].copy(), collocation.statement.equations
     draws[:, white] = latents[:, white].mean(axis=0)
     order = [index for group in fresh.groups for index in group]
-    requests = [
-        Request(expression, site.points, side)
+    observables = [
+        Observable(expression, site.points, side)
         for site, side in zip(fresh.sites, fresh.sides, strict=True)
         for expression in site.expressions
     ]
     sites = [site for site in fresh.sites for _ in site.expressions]
-    residuals = model.evaluate(draws, requests)
+    residuals = model.observe_each(draws, observables)
     solved = np.isfinite(np.hstack(residuals)).all(axis=1)
     if not solved.any():
         return Check("equations", False, "no draw could be solved", "Narrow the priors.")

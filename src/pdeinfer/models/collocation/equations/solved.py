@@ -10,14 +10,14 @@ import numpy as np
 from pdeinfer.errors import InputError
 from pdeinfer.models.collocation.basis.design import Basis, Design, Tangent
 from pdeinfer.models.collocation.basis.reading import Reader
-from pdeinfer.models.collocation.basis.sites import Parameters, table_sites
+from pdeinfer.models.collocation.basis.sites import Parameters, observable_sites
 from pdeinfer.models.collocation.equations.points import Collocation
 from pdeinfer.models.collocation.equations.reference import Reference, equations_state
 from pdeinfer.models.collocation.equations.residuals import residual_check
 from pdeinfer.models.collocation.equations.solver import Manner, Sensitivity, Solver
 from pdeinfer.posterior.checks import Check
-from pdeinfer.posterior.model import Linearization, Request
-from pdeinfer.problem.statement import Statement, Table
+from pdeinfer.posterior.model import Constants, ForwardModel, Linearization, Observable, Observables, Traits
+from pdeinfer.problem.statement import Statement
 from pdeinfer.symbolic.calculus import leaves
 from pdeinfer.symbolic.expression import Field, Parameter
 
@@ -26,7 +26,9 @@ _DETERMINED = 0.05  # of the prior's variation, the most that the equations may 
 
 
 @dataclass(frozen=True, eq=False)
-class Solved:
+class Solved(ForwardModel):
+    """Fields on a basis that satisfy the equations, for the model called `kind`."""
+
     kind: str
     basis: Basis
     collocation: Collocation
@@ -37,9 +39,6 @@ class Solved:
     fit: np.ndarray | None = None
     build_checks: Sequence[Check] = ()
     _remembered: dict[bytes, np.ndarray] = field(default_factory=dict, init=False)
-
-    thread_safe = True
-    near_fit_only = True  # far from its reference, solves are slow and may fail
 
     @staticmethod
     def of(kind: str, basis: Basis, collocation: Collocation, reference: Reference, **options: Any) -> "Solved":
@@ -66,9 +65,8 @@ class Solved:
     def reader(self) -> Reader:
         return Reader(self.statement)
 
-    def on(self, tables: Sequence[Table]) -> "Solved":
-        """The same map from latents to fields, with other rows."""
-        other = replace(self, data=Design.of(self.basis, table_sites(self.statement, tables)))
+    def observing(self, observables: Sequence[Observable]) -> "Solved":
+        other = replace(self, data=Design.of(self.basis, observable_sites(self.statement, observables)))
         other.__dict__.update(solver=self.solver, _remembered=self._remembered)
         return other
 
@@ -87,12 +85,21 @@ class Solved:
             self._remembered.clear()
         self._remembered.update(solutions)
 
-    def predict(self, latents: np.ndarray) -> np.ndarray:
-        if not self.data.rows:
-            return np.zeros((len(latents), 0))
-        return self.data(self.coefficients(latents), self.parameters(latents))
+    @property
+    def traits(self) -> Traits:
+        """Far from its reference, solves are slow and may fail."""
+        return Traits(
+            self.kind,
+            start=self.fit,
+            thread_safe=True,
+            near_fit_only=True,
+            overparameterised=self.kind == "network",
+            cost_per_row=True,
+        )
 
-    def linearize(self, latent: np.ndarray) -> Linearization:
+    def linearize(self, latent: np.ndarray, observables: Observables = None) -> Linearization:
+        if observables is not None:
+            return self.observing(observables).linearize(latent)
         count = self.parameters.size
         if not self.data.rows:
             return Linearization(np.zeros(0), lambda v: v[:, :0], lambda w: np.zeros((len(w), self.size)))
@@ -124,9 +131,9 @@ class Solved:
         matrix = np.hstack([tangent.by_unknowns + through_fields, by_white])
         return offset - tangent.by_unknowns @ tangent.latent, matrix
 
-    def evaluate(
-        self, latents: np.ndarray, requests: Sequence[Request], constants: Mapping[str, float] | None = None
-    ) -> list[np.ndarray]:
+    def observe(self, latents: np.ndarray, observables: Observables = None, constants: Constants = None) -> np.ndarray:
+        if observables is None:
+            return self.data(self.coefficients(latents), self.parameters(latents)) if self.data.rows else latents[:, :0]
         parameters = self.parameters.changed(constants)
         held = {leaf for site in self.equations.sites for each in site.expressions for leaf in leaves(each)}
         if changed := [name for name in constants or () if Parameter(name) in held]:
@@ -134,7 +141,7 @@ class Solved:
             coefficients = replace(self.solver, parameters=parameters).solve(latents)
         else:
             coefficients = self.coefficients(latents)
-        return self.reader.on_basis(self.basis, coefficients, parameters(latents), requests)
+        return self.reader.on_basis(self.basis, coefficients, parameters(latents), observables)
 
     def _require_determined(self, constant: str) -> None:
         """Where the equations leave a part of the solution open, nothing says what that part would have been."""
@@ -146,9 +153,6 @@ class Solved:
                     f"the {self.kind} model cannot change {constant}, as the equations and conditions do not determine "
                     'the solution; state the missing conditions, or use model = "elements"'
                 )
-
-    def starts(self) -> np.ndarray:
-        return np.empty((0, self.size)) if self.fit is None else self.fit[None]
 
     def checks(self, latents: np.ndarray) -> list[Check]:
         return [*self.build_checks, residual_check(self, self.collocation, latents, slice(self.parameters.size, None))]

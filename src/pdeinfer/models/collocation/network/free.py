@@ -1,6 +1,6 @@
 """The network without exact equations, which JAX traces whole. Latents: [unknowns | output layer | hidden layers]."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -13,12 +13,21 @@ from pdeinfer.models.collocation.basis.design import Design
 from pdeinfer.models.collocation.basis.direct import Direct, Linear
 from pdeinfer.models.collocation.basis.reading import Host, Reader
 from pdeinfer.models.collocation.basis.scales import shared_columns
-from pdeinfer.models.collocation.basis.sites import Parameters, Site, table_sites
+from pdeinfer.models.collocation.basis.sites import Parameters, Site, observable_sites, table_sites
 from pdeinfer.models.collocation.layers.architecture import Architecture, Features, Layers
 from pdeinfer.models.collocation.layers.sweep import Jet, Order, closure
-from pdeinfer.posterior.model import Array, Linearization, Request
+from pdeinfer.posterior.model import (
+    Array,
+    Constants,
+    Cost,
+    ForwardModel,
+    Linearization,
+    Observable,
+    Observables,
+    Traits,
+)
 from pdeinfer.posterior.pytree import PyTree
-from pdeinfer.problem.statement import Statement, Table
+from pdeinfer.problem.statement import Statement
 
 _BLOCK = 100  # draws in one call of the compiled evaluation
 _WORTH_COMPILING = 3e6  # draws * points * width
@@ -171,10 +180,11 @@ class _Origin(NamedTuple):
     architecture: Architecture
 
 
-class Network(PyTree):
+class Network(PyTree, ForwardModel):
+    """A tanh network whose weights are the latents."""
+
     rows: Rows
     origin: Host[_Origin] = static()
-    kind = "network"
     held = 0
 
     @staticmethod
@@ -195,10 +205,11 @@ class Network(PyTree):
         ends = np.cumsum([self.inner, *self.rows.layers.sizes]).tolist()
         return tuple(map(slice, [0, *ends], ends))
 
-    def on(self, tables: Sequence[Table]) -> "Network":
-        """The same map from latents to fields, with other rows."""
+    def observing(self, observables: Sequence[Observable]) -> "Network":
         reader, architecture = self.origin.content
-        return replace(self, rows=Rows.of(architecture, self.rows.parameters, table_sites(reader.statement, tables)))
+        return replace(
+            self, rows=Rows.of(architecture, self.rows.parameters, observable_sites(reader.statement, observables))
+        )
 
     def given(self, outer: Array) -> Linear:
         return self.rows.given(outer)
@@ -210,15 +221,18 @@ class Network(PyTree):
     def forward(self, latent: Array) -> Array:
         return self.rows.forward(latent)
 
-    def predict(self, latents: np.ndarray) -> np.ndarray:
-        return self.rows.many(latents)
+    @property
+    def traits(self) -> Traits:
+        return Traits("network", Cost.FORMULA, thread_safe=True, overparameterised=True, cost_per_row=True)
 
-    def linearize(self, latent: np.ndarray) -> Linearization:
+    def linearize(self, latent: np.ndarray, observables: Observables = None) -> Linearization:
+        if observables is not None:
+            return self.observing(observables).linearize(latent)
         return self.rows.linearize(latent)
 
-    def evaluate(
-        self, latents: np.ndarray, requests: Sequence[Request], constants: Mapping[str, float] | None = None
-    ) -> list[np.ndarray]:
+    def observe(self, latents: np.ndarray, observables: Observables = None, constants: Constants = None) -> np.ndarray:
+        if observables is None:
+            return self.rows.many(latents)
         (reader, architecture), parameters = self.origin.content, self.rows.parameters
         changed = parameters.changed(constants)
 
@@ -231,7 +245,7 @@ class Network(PyTree):
             return np.concatenate(values, axis=2)[..., : len(site.points)].reshape(len(latents), site.rows)
 
         width = 10 * max(architecture.layers.widths)
-        return reader.read(requests, width, prepare, lambda prepared: np.hstack([read(*each) for each in prepared]))
+        return reader.read(observables, width, prepare, lambda prepared: np.hstack([read(*each) for each in prepared]))
 
     def describe(self) -> dict[str, Any]:
         return self.origin.content.architecture.describe()

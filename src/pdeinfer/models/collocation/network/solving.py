@@ -7,7 +7,7 @@ of any basis. A finite network cannot satisfy equations exactly, and what it mis
 import hashlib
 import threading
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,7 +25,7 @@ from pdeinfer.models.collocation.kernel.enrichment import Corrected
 from pdeinfer.models.collocation.kernel.modes import Modes, cardinal
 from pdeinfer.models.collocation.layers.architecture import Architecture, Features
 from pdeinfer.posterior.checks import Check
-from pdeinfer.posterior.model import Request
+from pdeinfer.posterior.model import Constants, ForwardModel, Observables, Traits
 from pdeinfer.symbolic.expression import Field
 
 HELD = "hidden_weights_held"
@@ -54,7 +54,7 @@ class _Held(Corrected):
 
 
 @dataclass(frozen=True, eq=False)
-class SolvingNetwork:
+class SolvingNetwork(ForwardModel):
     """Latents: [unknowns | white vector of output layer and correction | hidden layers, which have no gradient]."""
 
     architecture: Architecture
@@ -68,8 +68,6 @@ class SolvingNetwork:
 
     kind = "network"
     held = 0
-    thread_safe = True
-    near_fit_only = True
     _lock = threading.Lock()
 
     @property
@@ -113,21 +111,22 @@ class SolvingNetwork:
     def _unweighted(self) -> Corrected:
         return Corrected(Features(self.architecture, np.zeros(0)), self.correction)
 
-    def predict(self, latents: np.ndarray) -> np.ndarray:
-        return np.vstack([self.given(outer).predict(inner) for outer, inner in self._runs(latents)])
+    @property
+    def traits(self) -> Traits:
+        return Traits(self.kind, differentiable=False, thread_safe=True, near_fit_only=True, overparameterised=True)
 
-    def evaluate(
-        self, latents: np.ndarray, requests: Sequence[Request], constants: Mapping[str, float] | None = None
-    ) -> list[np.ndarray]:
-        runs = [self._evaluate(outer, inner, requests, constants) for outer, inner in self._runs(latents)]
-        return [np.vstack(parts) for parts in zip(*runs, strict=True)]
+    def widened(self) -> None:
+        return None
 
-    def _evaluate(
-        self, outer: np.ndarray, inner: np.ndarray, requests: Sequence[Request], constants: Mapping[str, float] | None
-    ) -> list[np.ndarray]:
+    def observe(self, latents: np.ndarray, observables: Observables = None, constants: Constants = None) -> np.ndarray:
+        return np.vstack([self._observe(outer, inner, observables, constants) for outer, inner in self._runs(latents)])
+
+    def _observe(
+        self, outer: np.ndarray, inner: np.ndarray, observables: Observables, constants: Constants
+    ) -> np.ndarray:
         """Solutions are remembered, which spares the report a factorisation for each draw of the sampler."""
-        if constants:
-            return self.given(outer).evaluate(inner, requests, constants)
+        if constants or observables is None:
+            return self.given(outer).observe(inner, observables, constants)
         keys = [hashlib.sha256(latent.tobytes() + outer.tobytes()).digest() for latent in inner]
         if len(self._solved) * self.inner * 8 > _KEPT_BYTES:
             self._solved.clear()
@@ -135,7 +134,9 @@ class SolvingNetwork:
         coefficients = np.array(known) if len(known) == len(keys) else self.given(outer).coefficients(inner)
         self._solved.update(zip(keys, coefficients, strict=True))
         statement = self.collocation.statement
-        return Reader(statement).on_basis(self._basis(outer), coefficients, Parameters.of(statement)(inner), requests)
+        return Reader(statement).on_basis(
+            self._basis(outer), coefficients, Parameters.of(statement)(inner), observables
+        )
 
     def _runs(self, latents: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Consecutive draws often share their hidden weights."""

@@ -53,6 +53,9 @@ class RescaledNetwork(Rescaled):
         count = self.held
         return *(slice(index, index + 1) for index in range(count)), slice(count, self.inner), *self.fixed.layers[1:]
 
+    def widened(self) -> None:
+        return None
+
     def given(self, outer: Array) -> "_Given":
         xp = namespace(outer)
         scalars, hidden = outer[: self.held], outer[self.held :]

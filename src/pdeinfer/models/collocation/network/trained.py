@@ -20,9 +20,9 @@ from pdeinfer.models.collocation.network.training import Conditioned, Training
 from pdeinfer.posterior.checks import Check
 from pdeinfer.posterior.likelihood.noise import Noise
 from pdeinfer.posterior.linearised import Linearised
-from pdeinfer.posterior.model import Linearization, Request
+from pdeinfer.posterior.model import Constants, ForwardModel, Linearization, Observable, Observables, Traits
 from pdeinfer.problem.settings import ModelSettings
-from pdeinfer.problem.statement import Statement, Table
+from pdeinfer.problem.statement import Statement
 from pdeinfer.progress import Progress
 
 MOST_WEIGHTS = 6000
@@ -57,7 +57,7 @@ def build(
 
 
 @dataclass(frozen=True, eq=False)
-class Trained:
+class Trained(ForwardModel):
     """weights = trained + shift + by_unknowns @ (unknowns - trained) + root^-1 @ (the other latents)."""
 
     network: Network
@@ -67,10 +67,6 @@ class Trained:
     root: np.ndarray
     misses: np.ndarray  # each equation's tolerance, as a share of the residual of a prior draw
 
-    kind = "network"
-    is_linear = True
-    near_fit_only = True
-
     @staticmethod
     def restore(network: Network, state: Mapping[str, np.ndarray]) -> "Trained":
         return Trained(network, *(state[f"trained_{name}"] for name in _ARRAYS))
@@ -79,28 +75,29 @@ class Trained:
     def size(self) -> int:
         return self.network.size
 
-    def on(self, tables: Sequence[Table]) -> "Trained":
-        return replace(self, network=self.network.on(tables))
+    def observing(self, observables: Sequence[Observable]) -> "Trained":
+        return replace(self, network=self.network.observing(observables))
 
-    def starts(self) -> np.ndarray:
-        return np.append(self.point[: self._count], -self.root @ self.shift)[None]
+    @cached_property
+    def traits(self) -> Traits:
+        start = np.append(self.point[: self._count], -self.root @ self.shift)
+        return replace(self.network.traits, start=start, near_fit_only=True, linear=True)
 
-    def predict(self, latents: np.ndarray) -> np.ndarray:
-        value, matrix = self._affine
-        return value + (latents - self.starts()) @ matrix.T
+    def linearize(self, latent: np.ndarray, observables: Observables = None) -> Linearization:
+        if observables is not None:
+            return self.observing(observables).linearize(latent)
+        return Linearization.dense(self.observe(latent[None])[0], lambda: self._affine[1])
 
-    def linearize(self, latent: np.ndarray) -> Linearization:
-        return Linearization.dense(self.predict(latent[None])[0], lambda: self._affine[1])
-
-    def evaluate(
-        self, latents: np.ndarray, requests: Sequence[Request], constants: Mapping[str, float] | None = None
-    ) -> list[np.ndarray]:
+    def observe(self, latents: np.ndarray, observables: Observables = None, constants: Constants = None) -> np.ndarray:
+        if observables is None:
+            value, matrix = self._affine
+            return value + (latents - self.traits.start) @ matrix.T
         if constants:
             raise InputError('a trained network cannot change a constant; use engine = "hmc", or another model')
         unknowns, white = np.split(latents, [self._count], axis=1)
         weights = self.shift + (unknowns - self.point[: self._count]) @ self.by_unknowns.T
         weights += self.point[self._count :] + linalg.solve_triangular(self.root, white.T, check_finite=False).T
-        return Linearised(self.network, self.point).evaluate(np.hstack([unknowns, weights]), requests)
+        return Linearised(self.network, self.point).observe(np.hstack([unknowns, weights]), observables)
 
     def checks(self, latents: np.ndarray) -> list[Check]:
         detail = (

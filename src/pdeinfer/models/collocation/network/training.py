@@ -22,6 +22,7 @@ from pdeinfer.posterior.gaussian.bfgs import bfgs
 from pdeinfer.posterior.gaussian.curvature import DenseJacobian
 from pdeinfer.posterior.gaussian.least_squares import Fit, minimise
 from pdeinfer.posterior.likelihood.noise import Noise
+from pdeinfer.posterior.model import observables_of
 from pdeinfer.posterior.posterior import Posterior
 from pdeinfer.problem.measurements import subset
 from pdeinfer.problem.statement import Equation, Side, Statement
@@ -164,7 +165,7 @@ class Training:
             subset(table, np.sort(self.rng.permutation(len(table.value))[: max(100, len(table.value) * rows // total)]))
             for table in statement.tables
         ]
-        return Posterior(statement, self.network.on(tables), self.noise.on(tables))
+        return Posterior(statement, self.network.observing(observables_of(tables)), self.noise.on(tables))
 
     def _stage(self, data: Posterior, rows: int, stop: Callable[[], bool], *, patient: bool) -> float:
         """Returns the logarithm of how far data and equations were missed at its start."""
@@ -221,7 +222,7 @@ class Training:
 
     def _fit_noise(self, data: Posterior) -> tuple[float, float]:
         """Also a factor on the noise while the data are far off, and the share of their spread that is missed."""
-        noise, predicted = data.noise, data.model.predict(self.latent[None])[0]
+        noise, predicted = data.noise, data.model.observe(self.latent[None])[0]
 
         def potential(latent: np.ndarray) -> tuple[float, np.ndarray]:
             misfit, _, slope = data.misfit_and_slopes(predicted, latent)
@@ -238,4 +239,4 @@ class Training:
 
     def _levels(self, data: Posterior) -> np.ndarray:
         """The predictions of constant fields."""
-        return data.model.predict(np.zeros((1, self.network.size)))[0]
+        return data.model.observe(np.zeros((1, self.network.size)))[0]
