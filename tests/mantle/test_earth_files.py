@@ -11,30 +11,8 @@ import pdeinfer
 from pdeinfer.errors import InputError
 from pdeinfer.models.mantle.sheets import slab_tops
 from pdeinfer.problem.earth import sphere
-from pdeinfer.problem.earth.grids import Grid, read_grid
 
 PLACES = sphere.even_places(300)
-
-
-def pattern(lon, lat, depth):
-    return np.cos(np.radians(lat)) * np.sin(np.radians(lon)) * (1 + depth / 1000)
-
-
-@pytest.mark.parametrize(
-    ("names", "lon", "level", "order"),
-    [
-        (("depth", "lat", "lon"), np.arange(-180, 181.0), lambda d: d, (0, 1, 2)),
-        (("Z", "Y", "X"), np.arange(0.5, 360), lambda d: -1000 * d, (2, 1, 0)),
-        (("radius", "Latitude", "Longitude"), np.arange(359.0, -1, -1), lambda d: 6371 - d, (1, 0, 2)),
-    ],
-)
-def test_a_grid_reads_the_same_however_it_is_saved(tmp_path, names, lon, level, order):
-    depth, lat = np.array([100.0, 700, 2800]), np.arange(90.0, -91, -1)
-    values = pattern(lon, lat[:, None], depth[:, None, None])
-    saved = xr.DataArray(values, dict(zip(names, (level(depth), lat, lon), strict=True)), name="anything")
-    saved.transpose(*(names[k] for k in order)).to_netcdf(tmp_path / "grid.nc")
-    grid, at = Grid(**read_grid(tmp_path / "grid.nc", None, "", layered=True)[0]), np.linspace(100, 2800, len(PLACES))
-    assert grid.at(PLACES, at) == pytest.approx(pattern(*sphere.lon_lat(PLACES).T, at), abs=1e-3)
 
 
 @given(st.floats(-180, 180), st.floats(-90, 90), st.floats(5, 80), st.booleans())

@@ -69,7 +69,7 @@ class Structure:
         places, depth = unit(inside), RADIUS - np.linalg.norm(inside, axis=1)
         plates, deep = cooled(depth, self._ages(places)), np.zeros(len(points))
         if earth.tomography is not None and earth.keys.tomography is not None:
-            rows = depth > earth.keys.tomography.below
+            rows = (depth > earth.keys.tomography.below) & (depth <= earth.keys.tomography.above)
             anomaly = np.nan_to_num(earth.tomography.at(places[rows], depth[rows])) / 100
             deep[rows] = DENSITY_PER_SPEED * anomaly / (EXPANSIVITY * TEMPERATURE_DROP)
         return Cold(plates, np.maximum(self._slabs(inside) - plates, 0), deep)

@@ -57,7 +57,7 @@ class Earth:
 def earth_of(keys: MantleKeys, files: Files) -> Earth:
     if keys.idealised is not None:
         for name in ("section", "boundaries", "age", "slabs", "plates", "sites"):
-            if getattr(keys, name):
+            if keys.slabs.file if name == "slabs" else getattr(keys, name):
                 raise InputError(f"{name} does not go with idealised, which makes its own structure")
         with at("idealised"):
             geometry, steps, age = _idealised(keys.idealised)

@@ -7,11 +7,12 @@ import numpy as np
 
 from pdeinfer.errors import InputError
 from pdeinfer.problem import limits
-from pdeinfer.problem.earth.grids import Grid, read_grid
+from pdeinfer.problem.earth.grids import Grid, GridQuantity, read_grid
+from pdeinfer.problem.earth.sphere import CORE_RADIUS, RADIUS
 from pdeinfer.problem.files import Arrays, Files
 from pdeinfer.problem.keys import SourceKeys
 from pdeinfer.problem.messages import at, no_such
-from pdeinfer.problem.settings.mantle import GridKeys, TomographyKeys
+from pdeinfer.problem.settings.mantle import GridKeys, SlabKeys, TomographyKeys
 from pdeinfer.problem.tables.columns import Columns
 from pdeinfer.problem.tables.formats import read_sheet
 from pdeinfer.problem.tables.headers import find
@@ -24,6 +25,10 @@ _OTHER_HEADERS = {
     "rate": ("rate_deg_per_myr", "omega"),
     "divergence": ("divergence_mm_yr",),
 }
+_AGE = GridQuantity("z|.*age.*", "Myr", low=-0.5, high=4600)
+_SLAB_DEPTH = GridQuantity("z|dep(th)?|elevation|height", "km", low=-0.5, high=RADIUS - CORE_RADIUS)
+_ANOMALY = GridQuantity("d(ln)?vs?|v", "%", low=-50, high=50, unit_is_default=False, layered=True)
+_OVERHANG = 200.0  # km, over which a model's outer layers hold; or half their spacing
 
 
 def read_columns(
@@ -67,31 +72,28 @@ def read_columns(
 
 
 def read_ages(keys: GridKeys, files: Files) -> Grid:
+    """The age of the sea floor."""
+
     def read() -> Arrays:
-        arrays, stated = read_grid(files.path(keys.file), keys.variable, "z|.*age.*")
-        with at("unit"):
-            scale = parse_unit(keys.unit).factor(parse_unit("Myr")) if keys.unit else 1.0
-        ages = np.abs(arrays["values"]) * np.float32(scale)
-        if not 1 < np.nanmedian(ages) < 500:
-            raise InputError(f"the median age would be {np.nanmedian(ages):g} Myr; give the file's unit ({stated})")
-        return arrays | {"values": ages}
+        arrays = read_grid(files.path(keys.file), keys, _AGE)
+        if not 1 < (median := np.nanmedian(arrays["values"])) < 500:
+            raise InputError(f"the median age would be {median:g} Myr; state the file's unit with unit")
+        return arrays
 
     with at(f"age ({keys.file})"):
         return Grid(**files.once("mantle/age", read))
 
 
-def read_slabs(patterns: Sequence[str], files: Files) -> list[Grid]:
+def read_slabs(keys: SlabKeys, files: Files) -> list[Grid]:
     """The depth of each slab's top."""
 
     def read() -> Arrays:
         arrays: Arrays = {}
-        paths = list(dict.fromkeys(path for pattern in patterns for path in _matching(pattern, files)))
+        paths = list(dict.fromkeys(path for pattern in keys.file for path in _matching(pattern, files)))
         limits.require(len(paths), limits.NAMES, "slabs")
         for number, path in enumerate(paths):
             with at(path.name):
-                grid, stated = read_grid(path, None, "z|dep(th)?|elevation|height")
-            depth = grid["values"] * np.sign(np.nanmedian(grid["values"]))
-            grid["values"] = depth / (1000 if np.nanmax(depth) > 3000 or stated == "m" else 1)
+                grid = read_grid(path, keys, _SLAB_DEPTH)
             arrays |= {f"{number}/{name}": array for name, array in grid.items()}
         return arrays
 
@@ -113,15 +115,30 @@ def read_tomography(keys: TomographyKeys, files: Files) -> Grid:
     """The anomaly of shear-wave speed in percent, less each layer's mean."""
 
     def read() -> Arrays:
-        arrays, stated = read_grid(files.path(keys.file), keys.variable, "d(ln)?vs?|v", layered=True)
+        arrays = read_grid(files.path(keys.file), keys, _ANOMALY)
         values = arrays["values"]
-        size, area = np.sqrt(np.nanmean(values**2)), np.cos(np.radians(arrays["lat"]))[:, None] * np.isfinite(values)
-        if "m/s" in stated.replace(" s-1", "/s") or (size > 3 and np.nanmin(values) > 0):
+        _require_depths(arrays["depth"][np.isfinite(values).any(axis=(1, 2))], keys)
+        size = np.sqrt(np.nanmean(values**2))
+        if size > 3 and np.nanmin(values) > 0:
             raise InputError("these are speeds; give their anomaly, in percent")
-        # No model's anomalies are as small as 0.05%, or as large as 5%, throughout.
-        percent = keys.unit in ("%", "percent") if keys.unit else size > 0.05
+        if 0 < size < 0.05 and not keys.unit:
+            raise InputError(f'anomalies of {size:.2g}% are too small for the Earth; state unit = "1", or unit = "%"')
+        area = np.cos(np.radians(arrays["lat"]))[:, None] * np.isfinite(values)
         mean = np.nansum(values * area, (1, 2), keepdims=True) / np.maximum(area.sum((1, 2), keepdims=True), 1e-9)
-        return arrays | {"values": np.nan_to_num((values - mean) * (1 if percent else 100)).astype(np.float32)}
+        return arrays | {"values": np.nan_to_num(values - mean).astype(np.float32)}
 
     with at(f"tomography ({keys.file})"):
         return Grid(**files.once("mantle/tomography", read))
+
+
+def _require_depths(levels: np.ndarray, keys: TomographyKeys) -> None:
+    """Refuses a model that does not span the depths at which it is used."""
+    if keys.below >= keys.above:
+        raise InputError(f"it is used below {keys.below:g} km and above {keys.above:g} km, which leaves nothing")
+    spacing = np.diff(levels) if len(levels) > 1 else [0]
+    top, bottom = levels[0] - max(_OVERHANG, spacing[0] / 2), levels[-1] + max(_OVERHANG, spacing[-1] / 2)
+    if top > keys.below or bottom < keys.above:
+        raise InputError(
+            f"the model spans the depths {levels[0]:g} to {levels[-1]:g} km, but is used from {keys.below:g} to "
+            f"{keys.above:g} km; set below and above to depths within it"
+        )

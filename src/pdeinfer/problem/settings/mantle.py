@@ -54,14 +54,30 @@ class IdealisedKeys(Section):
     rate: Speed = 50.0  # of spreading on each side of a ridge, and of convergence
 
 
-class GridKeys(Section):
-    file: Text
+class _GridValueKeys(Section):
     variable: str | None = None
-    unit: str | None = None
+    unit: str | None = None  # in place of the file's
+    missing: Annotated[list[float], BeforeValidator(listed), Field(max_length=20)] | None = None  # mark gaps
+
+
+class GridKeys(_GridValueKeys):
+    """A netCDF grid, and how to read its values."""
+
+    file: Text
+
+
+class SlabKeys(_GridValueKeys):
+    """The grids of the slabs' depths."""
+
+    file: Texts = Field(default_factory=list)  # files, or patterns with *
 
 
 class TomographyKeys(GridKeys):
+    """A model of shear-wave speed, which is used between two depths."""
+
     below: Depth = 660.0
+    above: Depth = 2891.0
+    depth_unit: str | None = None  # in place of the file's
 
 
 class PlatesKeys(Section):
@@ -127,7 +143,7 @@ class MantleKeys(Section):
     idealised: Annotated[IdealisedKeys | None, BeforeValidator(lambda keys: {} if keys is True else keys)] = None
     boundaries: SourceKeys | None = None
     age: Annotated[GridKeys, short_for("file")] | None = None
-    slabs: Texts = Field(default_factory=list)  # files, or patterns with *
+    slabs: Annotated[SlabKeys, short_for("file")] = Field(default_factory=SlabKeys)
     tomography: Annotated[TomographyKeys, short_for("file")] | None = None
     continent_age: Annotated[float, _in("Myr"), Field(gt=0, le=500)] = 80.0
     slab_depth: Depth = 660.0
