@@ -5,7 +5,8 @@ import pytest
 
 import pdeinfer
 from pdeinfer.engines.execution.run import Run
-from pdeinfer.engines.mcmc import hamiltonian, starts
+from pdeinfer.engines.mcmc import starts
+from pdeinfer.engines.mcmc.hamiltonian import sampler
 from pdeinfer.inference import fit, with_settings
 from pdeinfer.models.collocation.network import dropout
 from pdeinfer.posterior.model import Observable
@@ -38,10 +39,10 @@ def test_gaussian_draws_of_weights_give_fields_that_fit_the_data_also_when_read_
 def test_the_sampler_never_lets_a_gpu_round_its_singles_to_tf32(monkeypatch):
     """The check on single precision runs on the host, so it holds only if the device keeps every bit."""
 
-    def lowered(*arguments, compiled=hamiltonian.compiled_transitions):
+    def lowered(*arguments, compiled=sampler.compiled_transitions):
         raise LookupError(compiled.lower(*arguments).as_text())
 
-    monkeypatch.setattr(hamiltonian, "compiled_transitions", lowered)
+    monkeypatch.setattr(sampler, "compiled_transitions", lowered)
     with pytest.raises(LookupError) as program:
         pdeinfer.infer(sine(hidden=(4, 4)), engine="hmc")
     products = [line for line in str(program.value).splitlines() if "dot_general" in line and "f32" in line]
