@@ -21,6 +21,7 @@ def described(path, **keys):
     """The length of each side, and the centre along x of each region."""
     mesh = read_mesh(path, **keys)[0]
     lengths = {name: round(mesh.quadrature(1, facets)[1].sum(), 4) for name, facets in mesh.sides.items()}
+    lengths = {name: length for name, length in lengths.items() if not name.endswith(" only")}
     return lengths, {name: mesh.points[mesh.cells[own], 0].mean() for name, own in mesh.regions.items()}
 
 

@@ -37,11 +37,19 @@ def test_groups(problem):
             "roof": 1,
             "mat": 1,
             "unnamed": 5,
+            "floor only": 1,
         }
         assert (mesh.points[mesh.boundaries["roof"]][..., 1] == 2).all()
         assert mesh.points[mesh.cells[mesh.regions["clay"]]].mean(axis=(0, 1)).tolist() == pytest.approx([1.5, 0.5])
         assert [each.side.name for each in statement.equations] == ["floor", "roof", "unnamed"]
         assert Normal("y") in leaves(statement.equations[1].left)
+
+
+def test_all_is_what_the_named_sides_leave_over(problem):
+    statement = problem.replace(boundary={"mat": "u = 0", "all": "u = 1"}).statement
+    mesh = statement.domain.mesh
+    lengths = [mesh.quadrature(1, mesh.boundaries[each.side.name])[1].sum() for each in statement.equations]
+    assert (lengths[0], sum(lengths)) == pytest.approx((1, 8))
 
 
 @pytest.mark.parametrize(
@@ -52,7 +60,6 @@ def test_groups(problem):
             {"data": {"table": {"x": [0.5, 0.5], "y": [0, 0.5], "value": [1, 1]}, "on": "floor"}},
             "row 2.*not on the side",
         ),
-        ({"boundary": {"mat": "u = 0", "all": "u = 1"}}, "floor partly overlaps"),
         ({"boundary": {"seam": "u = 0"}}, "'seam' lies inside the mesh"),
         (
             {"equations": ["lap(u) = delta(x - a, y - a)"], "constants": {"a": "160 cm"}},

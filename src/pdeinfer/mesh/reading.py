@@ -1,5 +1,6 @@
 """From a mesh file to a `Mesh` whose cells conform, and whose whole boundary is in its sides."""
 
+from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 
@@ -61,6 +62,7 @@ def read_mesh(path: Path, *, fuse: bool | None = None) -> tuple[Mesh, list[str]]
         conformity.require_no_seam(mesh, parts, list(sides.values()))
     if len(bare := np.setdiff1d(mesh.outer_facets, np.concatenate([found[:0], *sides.values()]))):
         sides[UNNAMED] = np.union1d(sides.get(UNNAMED, bare), bare)
+    sides |= _pieces_of_overlaps(sides, mesh.outer_facets)
     return replace(mesh, sides={name: mesh.facet_vertices(own) for name, own in sides.items()}), notes
 
 
@@ -98,3 +100,16 @@ def _sides_of_nodes(mesh: Mesh, sets: dict[str, np.ndarray]) -> dict[str, np.nda
         if not is_region and np.isin(vertices[vertices >= 0], facets).all():
             sides[name] = mesh.outer_facets[np.isin(facets, vertices).all(axis=1)]
     return {name: own for name, own in sides.items() if len(own)}
+
+
+def _pieces_of_overlaps(sides: dict[str, np.ndarray], outer: np.ndarray) -> dict[str, np.ndarray]:
+    """The further sides that cut overlapping ones apart, so that what any of them leave over is a union of sides."""
+    on_boundary = {name: np.intersect1d(own, outer, assume_unique=True).tolist() for name, own in sides.items()}
+    holders, pieces = defaultdict(list), defaultdict(list)
+    for name, own in on_boundary.items():
+        for facet in own:
+            holders[facet].append(name)
+    for facet, names in holders.items():
+        pieces[tuple(names)].append(facet)
+    new = {names: own for names, own in pieces.items() if all(len(on_boundary[name]) > len(own) for name in names)}
+    return {f"{' and '.join(names)} only": np.array(own) for names, own in new.items()}
