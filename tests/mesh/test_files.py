@@ -128,6 +128,15 @@ def test_names_that_meshio_loses(tmp_path, name, text, regions):
     assert described(tmp_path / name) == ({"floor": 2, "walls": 1, "unnamed": 3}, regions)
 
 
+def test_flac3d_groups(tmp_path, grid):
+    points, cells = grid("hexahedron", 2)
+    rows = [f"G {number} {x} {y} {z}" for number, (x, y, z) in enumerate(points, 1)]
+    rows += [f"Z B8 {n} {' '.join(map(str, own[[0, 1, 3, 4, 2, 7, 5, 6]] + 1))}" for n, own in enumerate(cells, 1)]
+    rows += ["F Q4 1 1 2 5 4", 'ZGROUP "rock" SLOT 1', "5 6 7 8", 'FGROUP "gate" SLOT 1', "1", ""]
+    (tmp_path / "a.f3grid").write_text("\n".join(rows))
+    assert described(tmp_path / "a.f3grid") == ({"gate": 0.25, "unnamed": 5.75}, {"rock": 0.75})
+
+
 def test_a_format_that_needs_another_package(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "netCDF4", None)
     (tmp_path / "a.exo").write_bytes(b"CDF")
@@ -135,7 +144,7 @@ def test_a_format_that_needs_another_package(tmp_path, monkeypatch):
         read_mesh(tmp_path / "a.exo")
 
 
-@pytest.mark.parametrize("ending", ["msh", "mdpa", "ply", "off", "dat", "vtu"])
+@pytest.mark.parametrize("ending", ["msh", "mdpa", "ply", "off", "dat", "vtu", "wkt"])
 def test_a_file_that_was_cut_short(tmp_path, grid, ending):
     points, cells = grid("triangle", 1)
     meshio.Mesh(np.pad(points, ((0, 0), (0, 1))), [("triangle", cells)]).write(path := tmp_path / f"a.{ending}")

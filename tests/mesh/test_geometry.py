@@ -61,3 +61,13 @@ def test_cutting_edges_keeps_an_interior_side_on_the_cells(box):
     assert len(finer.outer_facets) == 2 ** (box.dimension - 1) * len(box.outer_facets)
     assert (finer.facet_numbers(finer.sides["middle"]) >= 0).all()
     assert finer.quadrature(1, finer.sides["middle"])[1].sum() == pytest.approx(1)
+
+
+@pytest.mark.parametrize("box", ["triangle", "tetra"], indirect=True)
+def test_normals_among_thin_facets_obey_the_divergence_theorem(box):
+    ends = box.cells[:, list(itertools.permutations(range(box.dimension + 1), 2))].reshape(-1, 2)
+    on_wall = box.points[:, 0] == 0
+    mesh = cut_edges(box, np.unique(ends[on_wall[ends[:, 0]] & ~on_wall[ends[:, 1]]], axis=0), share=0.02)
+    facets = mesh.facet_vertices(mesh.outer_facets)
+    points, weights = mesh.quadrature(4, facets)
+    assert weights @ np.vecdot(points + 1, mesh.normals_at(points, facets)) == pytest.approx(mesh.dimension, rel=1e-10)

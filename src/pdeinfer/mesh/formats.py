@@ -60,6 +60,12 @@ class _FileThatEnds(io.FileIO):
 def _read(name: str, path: Path) -> meshio.Mesh:
     if name == "gmsh":
         return _read_gmsh(path)
+    # These two readers take no stream, and never return from such a file.
+    parts = [path.with_suffix(ending) for ending in (".node", ".ele")] if name == "tetgen" else []
+    if not all(re.search(rb"(?m)^[ \t]*\d", part.read_bytes()) for part in parts) or (
+        name == "wkt" and (text := path.read_bytes()).count(b"(") != text.count(b")")
+    ):
+        raise EOFError("the file ends early")
     if name not in _WAITING:
         return getattr(meshio, name).read(str(path))
     with io.BufferedReader(_FileThatEnds(path)) as stream:
@@ -212,7 +218,7 @@ def _flac3d_groups(raw: meshio.Mesh, path: Path) -> Groups:
 
 def _med_groups(raw: meshio.Mesh, path: Path) -> Groups:
     """A tag stands for a family of groups."""
-    for name in {name for family in raw.point_tags.values() for name in family}:
+    for name in sorted({name for family in raw.point_tags.values() for name in family}):
         tags = [tag for tag, family in raw.point_tags.items() if name in family]
         raw.point_sets[name] = np.flatnonzero(np.isin(raw.point_data.get("point_tags", []), tags))
     for tag, _, members in _by_tag(raw, raw.cell_data.get("cell_tags", [])):
