@@ -92,7 +92,7 @@ def test_pcn_accepts_no_less_as_latents_are_added(toy):
         matrix = np.pad(coarse.matrix, ((0, 0), (0, size - 40)))
         posterior = toy.posterior(matrix, coarse.observed, 0.05, bend=0.5)
         gaussian = laplace(posterior, find_mode(posterior))
-        sampler = pcn.CrankNicolson(posterior, gaussian, None, warmup=1, steps=10, step_size=0.5)
+        sampler = pcn.CrankNicolson(posterior, gaussian, None, warmup=0, steps=10, stated_step=0.5)
         rng = np.random.default_rng(0)
         state = sampler.warm_up(gaussian.mean, rng, lambda: False)
         return sampler.advance(state, rng, 300)[2]["acceptance_rate"].mean()

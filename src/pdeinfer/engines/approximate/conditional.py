@@ -9,11 +9,11 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from pdeinfer.engines.approximate.population import MOST_ADAPTED, adapted
 from pdeinfer.engines.execution.run import Run
+from pdeinfer.posterior.gaussian.linear import LinearGaussian
 from pdeinfer.posterior.gaussian.low_rank import Gaussian
 from pdeinfer.posterior.gaussian.mixture import HeavyTailed, Mixture
 from pdeinfer.posterior.likelihood.noise import Noise
@@ -27,19 +27,18 @@ _BATCH = 64
 @partial(jax.vmap, in_axes=(None, None, 0))
 def _given(noise: Noise, tangent: tuple[Any, Any, Any], latent: Any) -> tuple[Any, Any, Any]:
     """The model's mean and the root of its precision, and the log density of `latent` with the model integrated out."""
-    centre, value, slopes = tangent
-    white = noise.whiten(jnp.vstack([slopes, noise.observed - value]), value, latent)
-    root = jnp.linalg.cholesky(white[:-1] @ white[:-1].T + jnp.eye(len(centre)))
-    step = jax.scipy.linalg.cho_solve((root, True), white[:-1] @ white[-1] - centre)
-    potential = noise.misfit(value + step @ slopes, latent) + (jnp.sum((centre + step) ** 2) + latent @ latent) / 2
-    return centre + step, root, -potential - jnp.log(jnp.diag(root)).sum()
+    centre, value, jacobian = tangent
+    step = LinearGaussian(noise, latent, value, jacobian, reference=value, offset=centre)
+    mean = centre + step.mean
+    potential = noise.misfit(value + jacobian @ step.mean, latent) + (mean @ mean + latent @ latent) / 2
+    return mean, step.root, step.log_volume - potential
 
 
 @dataclass(frozen=True, eq=False)
 class _Marginal(Posterior):
     """Over the noise latents alone."""
 
-    tangent: tuple[np.ndarray, np.ndarray, np.ndarray]  # the model's latents, its predictions there, and their slopes
+    tangent: tuple[np.ndarray, np.ndarray, np.ndarray]  # the model's latents, its predictions there, and their Jacobian
 
     @property
     def size(self) -> int:
@@ -59,11 +58,13 @@ class _Marginal(Posterior):
 
 @dataclass(frozen=True, eq=False)
 class Conditional:
+    """A proposal: a mixture in the noise latents, and given them the linearised model's Gaussian."""
+
     marginal: _Marginal
     noise: Mixture
     white: HeavyTailed
 
-    def _frames(self, noise: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _factors(self, noise: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Where the noise is too wild for a factorisation, the prior's."""
         mean, root, density = self.marginal.given(noise)
         usable = np.isfinite(density)[:, None]
@@ -71,25 +72,25 @@ class Conditional:
 
     def sample(self, rng: np.random.Generator, count: int) -> np.ndarray:
         noise, white = self.noise.sample(rng, count), self.white.sample(rng, count)
-        mean, root = self._frames(noise)
+        mean, root = self._factors(noise)
         return np.hstack([mean + np.linalg.solve(root.mT, white[..., None])[..., 0], noise])
 
     def log_density(self, latents: np.ndarray) -> np.ndarray:
         own, noise = np.split(latents, [-self.marginal.size], axis=1)
-        mean, root = self._frames(noise)
+        mean, root = self._factors(noise)
         volume = np.log(np.linalg.diagonal(root)).sum(axis=1)
         return self.noise.log_density(noise) + self.white.log_density(np.vecmat(own - mean, root)) + volume
 
 
 def conditional(posterior: Posterior, first: Mixture, run: Run) -> Conditional | None:
-    """None where it does not apply, or where no mixture covers the noise parameters."""
+    """Return that proposal; None where it does not apply, or where no mixture covers the noise parameters."""
     size, rows = posterior.model.size, len(posterior.noise.observed)
     small = 0 < size <= MOST_ADAPTED and 0 < posterior.noise.size <= MOST_ADAPTED and size * rows <= _MOST_ENTRIES
     if not small or not posterior.differentiable or len(first.parts) > 1:
         return None
     (gaussian,) = first.gaussians
     linear = posterior.linearize(gaussian.mean)
-    tangent = gaussian.mean[:size], np.asarray(linear.value, float), np.asarray(linear.jvp(np.eye(size)), float)
+    tangent = gaussian.mean[:size], np.asarray(linear.value, float), np.asarray(linear.jvp(np.eye(size)), float).T
     marginal = _Marginal(posterior.statement, posterior.model, posterior.noise, tangent)
     root = gaussian.apply_root(np.eye(posterior.size)[size:])
     near = Gaussian.from_covariance(gaussian.mean[size:], root @ root.T)

@@ -33,6 +33,7 @@ _MOST_NUMBERS = 6e7  # in the last ensemble
 
 
 def run(posterior: Posterior, settings: EngineSettings, run: Run) -> Draws:
+    """Approximate the posterior by ensemble Kalman inversion."""
     started = time.perf_counter()
     inversion = _best_inversion(spread(posterior, run), settings, run)
     ensemble = inversion.last_ensemble()
@@ -131,14 +132,16 @@ class _Inversion:
         if self.noise.size and (self.rate > 0.01 or len(self.history) % 5 == 4):
             self.noise = ensemble.noise_fit().best(self.noise, 1e-2)[0]
         jacobian, observed = ensemble.jacobian(self.noise), self.posterior.noise.observed
-        residual, pull = ensemble.whiten(np.array([ensemble.predicted - observed, ensemble.towards_prior]), self.noise)
-        rates, no_offset = np.minimum(self.rate * _FACTORS, 1.0), np.zeros(len(ensemble.slopes))
-        weights = np.array([jacobian.step(residual + rate * pull, no_offset, 1 / rate)[0] for rate in rates])
+        residual, to_prior = ensemble.whiten(
+            np.array([ensemble.predicted - observed, ensemble.towards_prior]), self.noise
+        )
+        rates, no_offset = np.minimum(self.rate * _FACTORS, 1.0), np.zeros(len(ensemble.derivatives))
+        weights = np.array([jacobian.step(residual + rate * to_prior, no_offset, 1 / rate)[0] for rate in rates])
         trials = (1 - rates[:, None]) * self.mean + ensemble.moves(weights)
-        foreseen = rates[:, None] * pull + weights @ jacobian.matrix.T
+        foreseen = rates[:, None] * to_prior + weights @ jacobian.matrix.T
         found = ensemble.whiten(self.posterior.model.observe(trials) - observed, self.noise)
-        surprise = np.sum((found - residual - foreseen) ** 2, axis=1)
-        good = np.flatnonzero(surprise < 0.25 * np.sum(foreseen**2, axis=1) + 0.1)
+        nonlinearity = np.sum((found - residual - foreseen) ** 2, axis=1)
+        good = np.flatnonzero(nonlinearity < 0.25 * np.sum(foreseen**2, axis=1) + 0.1)
         self.rate = rates[good[0]] if len(good) else max(rates[-1], 1e-20)
         if len(good):
             self.mean, residual = trials[good[0]], found[good[0]]

@@ -31,25 +31,28 @@ class Ensemble:
         self.changes: np.ndarray = changes[solved]
         self.spans_all = len(self.scatter) > 1.5 * len(mean)
         if self.spans_all:
-            self.slopes = np.linalg.solve(self.scatter.T @ self.scatter, self.scatter.T @ self.changes)
-            self.towards_prior = -mean @ self.slopes
+            self.derivatives = np.linalg.solve(self.scatter.T @ self.scatter, self.scatter.T @ self.changes)
+            self.towards_prior = -mean @ self.derivatives
         else:
-            self.slopes = self.changes / np.sqrt(len(self.changes))
+            self.derivatives = self.changes / np.sqrt(len(self.changes))
             self.towards_prior = np.nan_to_num(predictions[1] - predictions[0]) / shrink
         origin = self.predicted + self.towards_prior
-        self.linear = replace(posterior, model=Affine(posterior.model, origin, self.slopes.T))
+        self.linear = replace(posterior, model=Affine(posterior.model, origin, self.derivatives.T))
 
     def noise_fit(self) -> NoiseFit:
-        return NoiseFit(Local(self.linear, np.zeros(len(self.slopes))), np.zeros(self.linear.size), integrate=True)
+        """Return the noise latents' marginal posterior under the linear model."""
+        return NoiseFit(Local(self.linear, np.zeros(len(self.derivatives))), np.zeros(self.linear.size), integrate=True)
 
     def whiten(self, vectors: np.ndarray, noise: np.ndarray) -> np.ndarray:
+        """Apply the noise's whitening at the mean's predictions."""
         return np.asarray(self.linear.noise.whiten(vectors, self.predicted, noise))
 
     def jacobian(self, noise: np.ndarray) -> DenseJacobian:
-        return DenseJacobian(self.whiten(self.slopes, noise).T)
+        """Return the linear model's whitened Jacobian."""
+        return DenseJacobian(self.whiten(self.derivatives, noise).T)
 
     def moves(self, weights: np.ndarray) -> np.ndarray:
-        """From the latents of `linear` to the true ones."""
+        """Map latents of `linear` to the true ones."""
         return weights if self.spans_all else weights @ self.scatter / np.sqrt(len(self.scatter))
 
     def updated(self, noise: np.ndarray, rng: np.random.Generator) -> np.ndarray:

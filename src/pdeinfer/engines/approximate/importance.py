@@ -22,6 +22,8 @@ _ADVICE = 'The approximation is too far from the posterior. Use engine = "auto" 
 
 
 class Proposal(Protocol):
+    """A distribution to draw latents from."""
+
     def sample(self, rng: np.random.Generator, count: int) -> np.ndarray: ...
 
     def log_density(self, latents: np.ndarray) -> np.ndarray: ...
@@ -29,6 +31,8 @@ class Proposal(Protocol):
 
 @dataclass(eq=False)
 class Weighted:
+    """Draws with their importance weights."""
+
     posterior: Posterior
     latents: np.ndarray
     log_weights: np.ndarray  # minus infinity where the solve failed
@@ -73,9 +77,11 @@ class Weighted:
         return pareto_k(self.log_weights)
 
     def passes(self, run: Run) -> bool:
+        """Return whether all checks pass."""
         return all(check.passed for check in self.checks(run))
 
     def checks(self, run: Run) -> list[Check]:
+        """Return the PSIS diagnostic with the ESS, and the count of failed solves."""
         count, failed = len(self.latents), int(np.isneginf(self.log_weights).sum())
         limit = pareto_limit(count)
         return [
@@ -96,10 +102,12 @@ class Weighted:
         ]
 
     def details(self) -> dict[str, Any]:
+        """Return the figures that a result stores."""
         figures = {"draws": len(self.latents), "ess": self.ess, "resampled_ess": self.resampled_ess}
         return {"importance": figures | {"pareto_k": self.pareto_k}}
 
     def draws(self, engine: str, run: Run) -> Draws:
+        """Return the resampled draws, with the log marginal likelihood."""
         count = len(self.latents)
         evidence = {
             "log_evidence": float(np.logaddexp.reduce(self.log_weights) - np.log(count)),
@@ -160,6 +168,7 @@ def judged(engine: str, posterior: Posterior, weighted: Weighted, unweighted: Pr
 
 
 def effective_size(log_weights: np.ndarray) -> float:
+    """Return Kish's effective sample size of importance weights."""
     if not np.isfinite(top := log_weights.max(initial=-np.inf)):
         return 0.0
     weights = np.exp(log_weights - top)

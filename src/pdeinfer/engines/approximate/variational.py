@@ -11,7 +11,7 @@ from pdeinfer.posterior.gaussian.low_rank import Gaussian
 
 
 @dataclass(frozen=True, eq=False)
-class Frame:
+class Scaling:
     """Fixed units, taken from the Laplace approximation, in which every parameter starts at 0 and matters at 1."""
 
     laplace: Gaussian
@@ -22,6 +22,7 @@ class Frame:
 
     @classmethod
     def of(cls, laplace: Gaussian, rank: int, *, rigid: bool) -> Self:
+        """Return the units for a family with a full covariance in `rank` directions."""
         order = np.argsort(-np.abs(laplace.values))
         vectors, values = laplace.vectors[order], laplace.values[order]
         scale = (1 + values[rank:] @ vectors[rank:] ** 2) ** -0.5
@@ -35,53 +36,55 @@ class Frame:
         return 2 * len(self.scale) + len(self.stretch) ** 2
 
     def move(self, shift: np.ndarray) -> np.ndarray:
+        """Map a shift of the mean from these units to latents."""
         return self.scale * shift if self.rigid else self.laplace.apply_root(shift)
 
 
 class Variational:
     """The member of the family with these `parameters`: the mean's shift, the log scales, and the triangle."""
 
-    def __init__(self, frame: Frame, parameters: np.ndarray) -> None:
-        size, rank = len(frame.scale), len(frame.stretch)
+    def __init__(self, scaling: Scaling, parameters: np.ndarray) -> None:
+        size, rank = len(scaling.scale), len(scaling.stretch)
         shift, log_scale, square = np.split(parameters, [size, 2 * size])
         square = square.reshape(rank, rank)
-        self.frame = frame
-        self.mean = frame.laplace.mean + frame.move(shift)
-        self.scale = frame.scale * np.exp(log_scale)
+        self.scaling = scaling
+        self.mean = scaling.laplace.mean + scaling.move(shift)
+        self.scale = scaling.scale * np.exp(log_scale)
         self.triangle = np.tril(square, -1) / np.sqrt(max(rank, 1)) + np.diag(np.exp(square.diagonal()))
 
     @cached_property
     def log_volume(self) -> float:
-        return float(np.log(self.scale).sum() + np.log(self.frame.stretch * self.triangle.diagonal()).sum())
+        return float(np.log(self.scale).sum() + np.log(self.scaling.stretch * self.triangle.diagonal()).sum())
 
     def draw(self, white: np.ndarray) -> np.ndarray:
-        scaled, vectors = self.scale * white, self.frame.vectors
+        """Map standard normal vectors to draws."""
+        scaled, vectors = self.scale * white, self.scaling.vectors
         inside = scaled @ vectors.T
-        return self.mean + scaled + (inside @ self.triangle.T * self.frame.stretch - inside) @ vectors
+        return self.mean + scaled + (inside @ self.triangle.T * self.scaling.stretch - inside) @ vectors
 
     def sample(self, rng: np.random.Generator, count: int) -> np.ndarray:
         return self.draw(rng.standard_normal((count, len(self.mean))))
 
     def log_density(self, latents: np.ndarray) -> np.ndarray:
-        offsets, vectors = latents - self.mean, self.frame.vectors
+        offsets, vectors = latents - self.mean, self.scaling.vectors
         inside = offsets @ vectors.T
-        scaled = offsets + (self._solve(inside / self.frame.stretch, "N") - inside) @ vectors
+        scaled = offsets + (self._solve(inside / self.scaling.stretch, "N") - inside) @ vectors
         return -np.sum((scaled / self.scale) ** 2, axis=-1) / 2 - self.log_volume
 
-    def gradient(self, white: np.ndarray, slopes: np.ndarray) -> np.ndarray:
-        """Of the divergence from the posterior, from the potential's `slopes` at `draw(white)`.
+    def gradient(self, white: np.ndarray, gradients: np.ndarray) -> np.ndarray:
+        """Return the gradient of the KL divergence, from the potential's `gradients` at `draw(white)`.
 
         The entropy is differentiated along the draws too, so the noise vanishes where the family is exact.
         """
-        frame, vectors = self.frame, self.frame.vectors
+        scaling, vectors = self.scaling, self.scaling.vectors
         own = white / self.scale
         inside = own @ vectors.T
-        slopes = slopes - own - (self._solve(inside, "T") / frame.stretch - inside) @ vectors
-        along, scaled = slopes @ vectors.T, self.scale * white
-        by_scale = (slopes + (along * frame.stretch @ self.triangle - along) @ vectors) * scaled
-        square = (along * frame.stretch).T @ (scaled @ vectors.T) / len(white)
+        gradients = gradients - own - (self._solve(inside, "T") / scaling.stretch - inside) @ vectors
+        along, scaled = gradients @ vectors.T, self.scale * white
+        by_scale = (gradients + (along * scaling.stretch @ self.triangle - along) @ vectors) * scaled
+        square = (along * scaling.stretch).T @ (scaled @ vectors.T) / len(white)
         square = np.tril(square, -1) / np.sqrt(max(len(square), 1)) + np.diag((square * self.triangle).diagonal())
-        return np.concatenate([frame.move(slopes.mean(axis=0)), by_scale.mean(axis=0), square.ravel()])
+        return np.concatenate([scaling.move(gradients.mean(axis=0)), by_scale.mean(axis=0), square.ravel()])
 
     def _solve(self, vectors: np.ndarray, trans: str) -> np.ndarray:
         if not len(self.triangle):

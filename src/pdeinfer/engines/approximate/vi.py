@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from pdeinfer.engines.approximate.importance import judged, weigh
-from pdeinfer.engines.approximate.variational import Frame, Variational
+from pdeinfer.engines.approximate.variational import Scaling, Variational
 from pdeinfer.engines.execution.run import Draws, Run
 from pdeinfer.engines.optimise import modes
 from pdeinfer.errors import InputError
@@ -18,7 +18,7 @@ from pdeinfer.posterior.model import Array
 from pdeinfer.posterior.posterior import Posterior, Potential
 from pdeinfer.problem.settings import EngineSettings
 
-type Slopes = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]  # the potential and its gradient, for each row
+type Gradients = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]  # the potential and its gradient, for each row
 
 _FULL_RANK_LIMIT = 1500
 _PAIRS = 2  # of mirrored draws a step
@@ -26,6 +26,7 @@ _FIRST_RATE, _LAST_RATE = 0.05, 0.002
 
 
 def run(posterior: Posterior, settings: EngineSettings, run: Run) -> Draws:
+    """Fit a Gaussian by maximising the ELBO, and test it by importance sampling."""
     rank = {"mean-field": 0, "low-rank": settings.rank or 50, "full-rank": posterior.size}[settings.family]
     if settings.family == "full-rank" and rank > _FULL_RANK_LIMIT:
         raise InputError(
@@ -34,20 +35,20 @@ def run(posterior: Posterior, settings: EngineSettings, run: Run) -> Draws:
         )
     to_mode = settings.model_copy(update={"iterations": None, "rank": None, "hessian": "gauss-newton"})
     mode = modes.best_mode(posterior, to_mode, run)
-    frame = Frame.of(laplace(posterior, mode), rank, rigid=posterior.model.traits.overparameterised)
+    scaling = Scaling.of(laplace(posterior, mode), rank, rigid=posterior.model.traits.overparameterised)
     window = 250 if posterior.potential else 40
-    ascent = _Ascent(frame, _slopes(posterior), run.rng(35))
+    ascent = _Ascent(scaling, _gradients(posterior), run.rng(35))
     ascent.run(window, settings.iterations or 80 * window, run)
-    fitted = Variational(frame, ascent.average)
+    fitted = Variational(scaling, ascent.average)
     weighted = weigh(posterior, fitted, run, count=0 if ascent.interrupted else None)
     draws = judged("vi", posterior, weighted, fitted, run)
     if weighted.passes(run):
-        draws.checks.append(modes.single_mode_check(posterior, to_mode, run, mode, frame.laplace))
+        draws.checks.append(modes.single_mode_check(posterior, to_mode, run, mode, scaling.laplace))
     detail = f"{'levelled off' if ascent.settled else 'still rising'} at {ascent.bound:.1f} after {ascent.steps} steps"
     draws.checks.append(Check("lower bound", ascent.settled, detail, "Raise `iterations` under [engine].", "note"))
     draws.details |= {
         "family": settings.family,
-        "rank": len(frame.stretch),
+        "rank": len(scaling.stretch),
         "steps": ascent.steps,
         "elbo": ascent.bound,
     }
@@ -59,8 +60,8 @@ def run(posterior: Posterior, settings: EngineSettings, run: Run) -> Draws:
 class _Ascent:
     """Adam, whose rate halves whenever a window of steps is no better than the one before."""
 
-    frame: Frame
-    slopes: Slopes
+    scaling: Scaling
+    gradients: Gradients
     rng: np.random.Generator
     rate: float = _FIRST_RATE
     steps: int = 0
@@ -68,7 +69,7 @@ class _Ascent:
     interrupted: bool = False
 
     def __post_init__(self) -> None:
-        self.parameters, self.average = np.zeros((2, self.frame.parameter_count))
+        self.parameters, self.average = np.zeros((2, self.scaling.parameter_count))
         self.adam = Adam(mean=0.0, square=0.0, steps=0)
 
     @property
@@ -94,26 +95,24 @@ class _Ascent:
 
     def _step(self) -> float:
         self.steps += 1
-        member, half = (
-            Variational(self.frame, self.parameters),
-            self.rng.standard_normal((_PAIRS, len(self.frame.scale))),
-        )
+        member = Variational(self.scaling, self.parameters)
+        half = self.rng.standard_normal((_PAIRS, len(self.scaling.scale)))
         white = np.vstack([half, -half])
-        potentials, slopes = self.slopes(member.draw(white))
-        solved = np.isfinite(potentials) & np.isfinite(slopes).all(axis=1)
+        potentials, gradients = self.gradients(member.draw(white))
+        solved = np.isfinite(potentials) & np.isfinite(gradients).all(axis=1)
         if not solved.any():
             return -np.inf
-        gradient = member.gradient(white[solved], slopes[solved])
-        # In the frame's units a gradient far below 1 means that the parameter is right, and must not be blown up.
+        gradient = member.gradient(white[solved], gradients[solved])
+        # In the scaling's units a gradient far below 1 means that the parameter is right, and must not be blown up.
         self.adam, change = self.adam.step(gradient, decay=0.99, epsilon=0.1)
         self.parameters = self.parameters - self.rate * change
         return float(np.mean(np.sum(white[solved] ** 2, axis=1) / 2 - potentials[solved]) + member.log_volume)
 
 
-def _slopes(posterior: Posterior) -> Slopes:
+def _gradients(posterior: Posterior) -> Gradients:
     if (potential := posterior.potential) is not None:
         potential = jax.device_put(potential)
-        return lambda latents: jax.device_get(_traced_slopes(potential, latents))
+        return lambda latents: jax.device_get(_traced_gradients(potential, latents))
 
     def by_adjoint(latents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         potentials, gradients = zip(*map(posterior.potential_and_gradient, latents), strict=True)
@@ -123,5 +122,5 @@ def _slopes(posterior: Posterior) -> Slopes:
 
 
 @jax.jit
-def _traced_slopes(potential: Potential, latents: Array) -> tuple[Array, Array]:
+def _traced_gradients(potential: Potential, latents: Array) -> tuple[Array, Array]:
     return jax.vmap(jax.value_and_grad(potential.__call__))(latents)

@@ -36,7 +36,7 @@ _RETUNINGS = 3
 
 
 class Sampler(Protocol):
-    """Stats are one value a draw. "failed" and "solves" count solves, and "diverging" marks a broken trajectory."""
+    """A Markov kernel. Its stats have one value a draw: "failed" and "solves" count, and "diverging" marks."""
 
     @property
     def chunk(self) -> int:
@@ -51,25 +51,32 @@ class Sampler(Protocol):
 
 @runtime_checkable
 class Pooling(Protocol):
+    """A sampler whose chains share their tuning."""
+
     def pooled(self, states: list[Any]) -> list[Any]:
         """The chains after warm-up, with what they learned shared out."""
 
 
 @runtime_checkable
 class Retunable(Protocol):
+    """A sampler that can tell when its tuning has failed."""
+
     def more_careful(self, stats: Stats) -> Sampler | None:
         """A sampler to start afresh with, if these stats (chain, draw) show that the tuning has failed."""
 
 
 def cores() -> int:
+    """Return the number of cores that this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def chain_count(stated: int | None) -> int:
+    """Return the number of chains to run."""
     return stated or max(4, min(cores(), 16))
 
 
 def run_chains(name: str, posterior: Posterior, sampler: Sampler, starts: np.ndarray, run: Run) -> Draws:
+    """Run one chain from each of `starts` until they converge or must stop."""
     threads = min(cores(), len(starts)) if posterior.model.traits.thread_safe else 1
     with (
         ThreadPoolExecutor(threads) as own,

@@ -27,6 +27,8 @@ class _Known(Curvature):
 
 
 def batched_laplace(posterior: Batched, start: np.ndarray, stop: Callable[[], bool]) -> Gaussian:
+    """Return the Laplace approximation, by Newton steps with all rows' gradient and some rows' Hessian."""
+
     def linearise(latent: np.ndarray) -> Fit:
         potential, gradient = posterior.potential_and_gradient(latent)
         misfit = potential - latent @ latent / 2
@@ -50,10 +52,10 @@ def _hessian(part: Posterior, latent: np.ndarray) -> np.ndarray:
     coefficients, noise = part.split(latent)
     local = Local(part, coefficients)
     jacobian = local.dense(noise).matrix
-    slopes = [
-        part.misfit_and_slopes(local.linear.value, noise + nudge)[2]
-        for nudge in 1e-4 * np.eye(len(noise) + 1, len(noise))
+    gradients = [
+        part.misfit_and_slopes(local.linear.value, noise + step)[2]
+        for step in 1e-4 * np.eye(len(noise) + 1, len(noise))
     ]
-    bend = (np.array(slopes)[:-1] - slopes[-1]) / 1e-4
-    values, vectors = np.linalg.eigh((bend + bend.T) / 2)
+    hessian = (np.array(gradients)[:-1] - gradients[-1]) / 1e-4
+    values, vectors = np.linalg.eigh((hessian + hessian.T) / 2)
     return linalg.block_diag(jacobian.T @ jacobian, vectors * np.abs(values) @ vectors.T)

@@ -1,14 +1,13 @@
 """Preconditioned Crank-Nicolson about the Laplace approximation. Its chains need predictions alone."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from pdeinfer.engines.approximate.population import MOST_ADAPTED, adapted
 from pdeinfer.engines.execution.run import Draws, Run
-from pdeinfer.engines.mcmc import starts
+from pdeinfer.engines.mcmc import starts, step_size
 from pdeinfer.engines.mcmc.chains import Stats, chain_count, run_chains
 from pdeinfer.engines.optimise import modes
 from pdeinfer.posterior.gaussian.low_rank import Gaussian
@@ -21,6 +20,7 @@ _ACCEPTANCE = 0.3
 
 
 def run(posterior: Posterior, settings: EngineSettings, run: Run) -> Draws:
+    """Sample by pCN about the heaviest mode."""
     smooth = with_derivatives(posterior)
     mode = modes.first_mode(smooth, settings, run)
     found = modes.all_gaussians(smooth, settings, run, mode, modes.gaussian_at(smooth, settings, run, mode))
@@ -34,58 +34,52 @@ def run(posterior: Posterior, settings: EngineSettings, run: Run) -> Draws:
 
 
 def sample(posterior: Posterior, settings: EngineSettings, run: Run, found: Mixture, jumps: Mixture | None) -> Draws:
-    """`jumps` is an independent proposal that is tried once a draw; by default there is one only between modes."""
+    """Run pCN chains. `jumps` is an independence proposal, tried once a draw; by default, one between modes."""
     if jumps is None and len(found.parts) > 1:
         jumps = found.defensive()
     warmup = 100 if settings.warmup is None else settings.warmup
-    sampler = CrankNicolson(posterior, found.gaussians[0], jumps, warmup, 2 if posterior.size <= MOST_ADAPTED else 10)
-    if settings.step_size is not None:
-        sampler = replace(sampler, step_size=min(settings.step_size, 1.0))
+    steps = 2 if posterior.size <= MOST_ADAPTED else 10
+    sampler = CrankNicolson(posterior, found.gaussians[0], jumps, steps, settings.step_size, warmup=warmup)
     points = starts.around_modes(posterior, found, chain_count(settings.chains), run)
     draws = run_chains("pcn", posterior, sampler, points, run)
     draws.details |= {key: float(draws.stats[key].mean()) for key in ("acceptance_rate", "step_size")}
     return draws
 
 
-class _State(NamedTuple):
+class _Position(NamedTuple):
     latent: np.ndarray
     log_density: float
-    step_size: float
+    log_step: float
 
 
 @dataclass(frozen=True, eq=False)
-class CrankNicolson:
-    """Its proposals leave `reference` invariant, so only the posterior's departure from that limits the step."""
+class CrankNicolson(step_size.Adaptive):
+    """The pCN sampler. Proposals leave `reference` invariant, so only the departure from it limits the step."""
 
     posterior: Posterior
     reference: Gaussian
     jumps: Mixture | None
-    warmup: int
     steps: int  # between draws
-    step_size: float | None = None  # tuned unless stated
-    chunk: int = 10
+    stated_step: float | None = None  # else it is tuned
+    chunk = 10
 
-    def warm_up(self, start: np.ndarray, rng: np.random.Generator, stop: Callable[[], bool]) -> _State:
-        state = _State(start, self._log_density(start), self.step_size or 0.5)
-        for done in range(self.warmup):
-            if stop():
-                break
-            state, chance, _ = self._draw(state, rng)
-            if self.step_size is None:
-                factor = np.exp(3 * (chance - _ACCEPTANCE) / (3 + done) ** 0.6)
-                state = state._replace(step_size=min(state.step_size * factor, 1.0))
-        return state
+    def started(self, latent: np.ndarray, rng: np.random.Generator) -> _Position:
+        return _Position(latent, self._log_density(latent), np.log(min(self.stated_step or 0.5, 1.0)))
 
-    def advance(self, state: _State, rng: np.random.Generator, count: int) -> tuple[_State, np.ndarray, Stats]:
+    def moved(
+        self, state: _Position, rng: np.random.Generator, gains: np.ndarray
+    ) -> tuple[_Position, np.ndarray, Stats]:
         latents, rows = [], []
-        for _ in range(count):
+        solves = self.steps + (self.jumps is not None)
+        for gain in gains * (self.stated_step is None):
             state, chance, failed = self._draw(state, rng)
             latents.append(state.latent)
-            rows.append((state.log_density, state.step_size, chance, failed, self.steps + (self.jumps is not None)))
+            rows.append((state.log_density, np.exp(state.log_step), chance, failed, solves))
+            state = state._replace(log_step=step_size.adapted(state.log_step, gain, chance - _ACCEPTANCE, longest=1.0))
         names = ("lp", "step_size", "acceptance_rate", "failed", "solves")
         return state, np.array(latents), dict(zip(names, np.array(rows).T, strict=True))
 
-    def _draw(self, state: _State, rng: np.random.Generator) -> tuple[_State, float, int]:
+    def _draw(self, state: _Position, rng: np.random.Generator) -> tuple[_Position, float, int]:
         """The next state, the mean chance of acceptance, and how many solves failed."""
         reference, chances, failed = self.reference, [], 0
         for step in range(self.steps + (self.jumps is not None)):
@@ -93,7 +87,7 @@ class CrankNicolson:
             if self.jumps is not None and step == self.steps:
                 law, proposal = self.jumps, self.jumps.sample(rng, 1)[0]
             else:
-                reach = state.step_size * (rng.uniform(0.3, 1.0) if state.step_size < 1 else 1.0)
+                reach = np.exp(state.log_step) * (rng.uniform(0.3, 1.0) if state.log_step < 0 else 1.0)
                 kick = reference.apply_root(rng.standard_normal(len(state.latent)))
                 proposal = reference.mean + np.sqrt(1 - reach**2) * (state.latent - reference.mean) + reach * kick
             log_density = self._log_density(proposal)
@@ -101,7 +95,7 @@ class CrankNicolson:
             chances.append(np.exp(min(log_density - there - state.log_density + here, 0.0)))
             failed += not np.isfinite(log_density)
             if rng.random() < chances[-1]:
-                state = _State(proposal, log_density, state.step_size)
+                state = _Position(proposal, log_density, state.log_step)
         return state, float(np.mean(chances[: self.steps])), failed
 
     def _log_density(self, latent: np.ndarray) -> float:

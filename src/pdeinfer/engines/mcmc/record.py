@@ -20,6 +20,7 @@ class Record:
     size: int = 0  # in bytes
 
     def add(self, by_chain: Sequence[Stats]) -> None:
+        """Append one chunk from each chain, and thin the record if it has grown too large."""
         kept = slice(-self.made % self.stride, None, self.stride)
         chunk = {name: np.stack([chain[name][kept] for chain in by_chain]) for name in by_chain[0]}
         self.chunks.append(chunk)
@@ -36,7 +37,9 @@ class Record:
         return self.chunks[0][name]
 
     def arrays(self) -> Stats:
+        """Return all that is recorded."""
         return {name: self[name] for name in list(self.chunks[0])} if self.chunks else {}
 
     def stats(self) -> Stats:
+        """Return the sampler's stats."""
         return {name: self[name] for name in list(self.chunks[0]) if name not in ("latents", "watched")}

@@ -4,7 +4,6 @@ The Gaussian part of the dynamics is integrated exactly and has no gradient nois
 posterior is Gaussian. No step is corrected: trust comes from importance weights on all rows at the end.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -14,6 +13,7 @@ from pdeinfer.engines.approximate.importance import weigh
 from pdeinfer.engines.execution.run import Draws, Run
 from pdeinfer.engines.mcmc.chains import Stats, chain_count, run_chains
 from pdeinfer.engines.mcmc.minibatch_laplace import batched_laplace
+from pdeinfer.engines.mcmc.step_size import Adaptive, adapted
 from pdeinfer.engines.optimise import modes
 from pdeinfer.posterior.gaussian.low_rank import Gaussian
 from pdeinfer.posterior.gaussian.mixture import HeavyTailed
@@ -26,13 +26,15 @@ _LONGEST = 1.5
 
 
 def run(posterior: Posterior, settings: EngineSettings, run: Run) -> Draws:
+    """Sample by stochastic-gradient Langevin dynamics, and test the draws' Gaussian by importance sampling."""
     batched = Batched(posterior.statement, posterior.model, posterior.noise, settings.batch, run.seed)
     sample = batched.batch(0) if batched.count else batched.rest
     mode = modes.best_mode(sample, settings, run)
     rough = modes.gaussian_at(sample, settings, run, mode)
     gaussian = batched_laplace(batched, mode.latent, lambda: run.out_of_time) if batched.count else rough
     warmup = 100 if settings.warmup is None else settings.warmup
-    sampler = Langevin(batched, gaussian, batched.potential_and_gradient(gaussian.mean)[1], warmup, settings.step_size)
+    gradient = batched.potential_and_gradient(gaussian.mean)[1]
+    sampler = Langevin(batched, gaussian, gradient, settings.step_size, warmup=warmup)
     chains = run_chains("sgmcmc", posterior, sampler, np.tile(gaussian.mean, (chain_count(settings.chains), 1)), run)
     chains.details |= {"batches": max(batched.count, 1), "step_size": float(chains.stats["step_size"].mean())}
     proposal = HeavyTailed(_fitted(gaussian, chains.latents.reshape(-1, posterior.size)))
@@ -53,53 +55,51 @@ def _fitted(laplace: Gaussian, latents: np.ndarray) -> Gaussian:
     return Gaussian.from_covariance(latents.mean(axis=0), np.atleast_2d(np.cov(latents.T)))
 
 
-class _State(NamedTuple):
+class _Particle(NamedTuple):
     white: np.ndarray
     force: np.ndarray  # the gradient of the posterior's departure from the Gaussian, in whitened coordinates
-    step_size: float
+    log_step: float
 
 
 @dataclass(frozen=True, eq=False)
-class Langevin:
+class Langevin(Adaptive):
+    """Stochastic-gradient Langevin dynamics with control variates, in the coordinates that `gaussian` whitens."""
+
     posterior: Batched
     gaussian: Gaussian
     at_mode: np.ndarray  # the gradient on all rows
-    warmup: int
-    step_size: float | None  # tuned unless stated
-    chunk: int = 25
+    stated_step: float | None  # else it is tuned
+    chunk = 25
     _controls: dict[int, np.ndarray] = field(default_factory=dict)
 
-    def warm_up(self, start: np.ndarray, rng: np.random.Generator, stop: Callable[[], bool]) -> _State:
-        white = self.gaussian.whiten(start)
-        state = _State(white, np.zeros_like(white), self.step_size or 0.01)
-        for done in range(self.warmup):
-            if stop():
-                break
-            state, error = self._step(state, rng)
-            if self.step_size is None:
-                change = np.clip(np.log(_DRIFT_ERROR / max(error, 1e-30)) / 2, -4, 1) * min(1, 10 / (done + 1))
-                state = state._replace(step_size=min(state.step_size * np.exp(change), _LONGEST))
-        return state
+    def started(self, latent: np.ndarray, rng: np.random.Generator) -> _Particle:
+        return _Particle(self.gaussian.whiten(latent), np.zeros_like(latent), np.log(self.stated_step or 0.01))
 
-    def advance(self, state: _State, rng: np.random.Generator, count: int) -> tuple[_State, np.ndarray, Stats]:
+    def moved(
+        self, state: _Particle, rng: np.random.Generator, gains: np.ndarray
+    ) -> tuple[_Particle, np.ndarray, Stats]:
         whites, errors = [], []
-        for _ in range(count):
+        for gain in gains:
             state, error = self._step(state, rng)
             whites.append(state.white)
             errors.append(error)
-        stats = {"step_size": np.full(count, state.step_size), "diverging": np.array(errors) > 1000 * _DRIFT_ERROR}
+            if self.stated_step is None:
+                excess = np.clip(np.log(_DRIFT_ERROR / np.clip(error, 1e-30, 1e30)) / 2, -4, 1)
+                state = state._replace(log_step=adapted(state.log_step, gain, excess, longest=_LONGEST))
+        steps = np.full(len(gains), np.exp(state.log_step))
+        stats = {"step_size": steps, "diverging": np.array(errors) > 1000 * _DRIFT_ERROR}
         return state, self.gaussian.mean + self.gaussian.apply_root(np.array(whites)), stats
 
-    def _step(self, state: _State, rng: np.random.Generator) -> tuple[_State, float]:
+    def _step(self, state: _Particle, rng: np.random.Generator) -> tuple[_Particle, float]:
         """The next state, and how far the change of force would have moved it. A step that blows up is not taken."""
-        keep = np.exp(-state.step_size)
+        keep = np.exp(-np.exp(state.log_step))
         kick = np.sqrt(1 - keep**2) * rng.standard_normal(len(state.white))
         white = keep * state.white - (1 - keep) * state.force + kick
         force = self._force(white, rng)
         error = float(np.sum((force - state.force) ** 2) * (1 - keep) / (1 + keep))
         if not error <= 1000 * _DRIFT_ERROR:
             return state, np.inf
-        return _State(white, force, state.step_size), error
+        return _Particle(white, force, state.log_step), error
 
     def _force(self, white: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         posterior, mode = self.posterior, self.gaussian.mean

@@ -21,7 +21,7 @@ _REAL_SHARE = 0.01
 
 
 def around_modes(posterior: Posterior, modes: Mixture, chains: int, run: Run) -> np.ndarray:
-    """Draws from each mode of real mass in turn, drawn in where the Gaussian reaches too far."""
+    """Return a start for each chain, from the modes of real mass in turn, drawn in where a Gaussian is too wide."""
     real = [gaussian for gaussian, share in zip(modes.gaussians, modes.shares, strict=True) if share > _REAL_SHARE]
     starts = []
     for chain in range(chains):
@@ -35,7 +35,7 @@ def around_modes(posterior: Posterior, modes: Mixture, chains: int, run: Run) ->
 
 
 def from_prior_draws(posterior: Posterior, chains: int, run: Run) -> list[Mode]:
-    """Prior draws pulled onto the data. A network has countless copies of each mode, so no one of them will do.
+    """Return starts by randomised maximum likelihood, since a network has countless copies of each mode.
 
     Each is screened by its misfit plus the cost of the pull, which scatters between copies with the root of the rows.
     That misses a mode which fits as well but is far narrower, so each is also screened by its mass in the wide limit.
@@ -48,7 +48,7 @@ def from_prior_draws(posterior: Posterior, chains: int, run: Run) -> list[Mode]:
     for attempt in range(4 * chains):
         run.progress("finding starts", min(attempt / (chains + _SPARE), 1.0))
         with suppress(InferenceError):
-            mode = _pulled(posterior, run.rng(4, attempt), run, from_mean=not attempt % 2)
+            mode = _randomised_mode(posterior, run.rng(4, attempt), run, from_mean=not attempt % 2)
             found.append((mode, np.nan if wide is None else _log_mass(wide, model, mode, run)))
         found.sort(key=lambda pair: pair[0].potential)
         fitting = [(mode, mass) for mode, mass in found if mode.potential < found[0][0].potential + margin]
@@ -61,13 +61,13 @@ def from_prior_draws(posterior: Posterior, chains: int, run: Run) -> list[Mode]:
     return _unlike(kept, posterior.unknowns.size, chains)
 
 
-def slopes_at(model: Any, mode: Mode) -> Any:
-    """Of a `ConditionallyLinear` model's predictions, in the fields and unknowns."""
+def derivatives_at(model: Any, mode: Mode) -> Any:
+    """Return the derivatives of a `ConditionallyLinear` model's predictions in the fields and unknowns."""
     latent, inner = mode.latent[: model.size], slice(model.held, model.inner)
     return model.given(np.delete(latent, inner)).slopes(latent[inner])
 
 
-def _pulled(posterior: Posterior, rng: np.random.Generator, run: Run, *, from_mean: bool) -> Mode:
+def _randomised_mode(posterior: Posterior, rng: np.random.Generator, run: Run, *, from_mean: bool) -> Mode:
     """Drawn fields lead to many modes. Fields that grow `from_mean` of the prior seldom miss the heaviest."""
     model: Any = posterior.model
     centre = rng.standard_normal(posterior.size)
@@ -86,7 +86,7 @@ def _log_mass(wide: Posterior, model: Any, mode: Mode, run: Run) -> float:
     widened: Any = wide.model
     noise = mode.latent[model.size :]
     try:
-        offset, matrix = widened.affine(slopes_at(model, mode))
+        offset, matrix = widened.affine(derivatives_at(model, mode))
         start = gaussian_at_noise(wide, offset, matrix, noise).mean
         found = find_mode(wide, np.append(start, noise), tolerance=0.1, iterations=30, stop=lambda: run.out_of_time)
         return laplace(wide, found).log_evidence if found.converged else np.nan

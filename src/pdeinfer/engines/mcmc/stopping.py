@@ -16,6 +16,8 @@ _ADVICE = "Raise --max-time. If the chains stay apart, the posterior may have se
 
 @dataclass(frozen=True)
 class Convergence:
+    """The checks of R-hat and ESS, with their figures by name."""
+
     checks: list[Check]
     shortfall: float  # at most 1 once every check passes
     ess: dict[str, float]
@@ -27,7 +29,7 @@ class Convergence:
 
 
 def assess(monitor: Monitor, watched: np.ndarray, wanted: int) -> Convergence:
-    """`watched` is (chain, draw, value)."""
+    """Judge the convergence of `watched` (chain, draw, value), against an ESS of `wanted`."""
     scalars, strict = len(monitor.scalars), int(monitor.strict.sum())
     sparse = watched[:, :: -(-watched.shape[1] // _DEFINED_DRAWS)]
     defined = np.nan_to_num(sparse[..., strict:], nan=-np.finfo(watched.dtype).max / 4)  # log(u) may be undefined

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from pdeinfer.errors import InferenceError
-from pdeinfer.posterior.gaussian.curvature import DenseJacobian
+from pdeinfer.posterior.gaussian.linear import LinearGaussian
 from pdeinfer.posterior.gaussian.low_rank import Gaussian, laplace
 from pdeinfer.posterior.gaussian.mode import find_mode
 from pdeinfer.posterior.model import Linearization, Observables, Traits, Wrapper
@@ -34,20 +34,18 @@ class Affine(Wrapper):
 def affine_gaussian(
     posterior: Posterior, offset: np.ndarray, matrix: np.ndarray, noise: np.ndarray | None = None
 ) -> Gaussian:
-    """With the predictions `offset + matrix @ latent`. The fit of the noise block starts from `noise`."""
+    """Return the Laplace approximation under the predictions `offset + matrix @ latent`, from this `noise`."""
     affine = replace(posterior, model=Affine(posterior.model, offset, matrix))
     start = np.concatenate([np.zeros(matrix.shape[1]), np.zeros(posterior.noise.size) if noise is None else noise])
     return laplace(affine, find_mode(affine, start, tolerance=1e-3))
 
 
 def gaussian_at_noise(posterior: Posterior, offset: np.ndarray, matrix: np.ndarray, noise: np.ndarray) -> Gaussian:
-    """Of the model's block alone, with the noise block held: one linear solve, where fitting the noise takes many."""
-    observed = posterior.noise.observed
-    jacobian = DenseJacobian(np.asarray(posterior.noise.whiten(matrix.T, observed, noise)).T)
-    if not np.isfinite(jacobian.gram).all():
+    """Return the Gaussian of the model's block with the noise block held: one solve, where a fit takes many."""
+    with np.errstate(all="ignore"):
+        given = LinearGaussian(posterior.noise, noise, offset, matrix, reference=posterior.noise.observed)
+    if not np.isfinite(given.jacobian.gram).all():
         raise InferenceError(f"the {posterior.model.traits.name} model has no finite derivatives at its fit")
-    values, vectors = jacobian.spectrum()
-    pull = np.asarray(posterior.noise.whiten(observed - offset, observed, noise)) @ jacobian.matrix
-    mean = (vectors @ pull / (1 + values)) @ vectors
-    height = float(posterior.noise.misfit(offset + matrix @ mean, noise)) + mean @ mean / 2
-    return Gaussian(mean, vectors, values, -height - float(np.log1p(values).sum()) / 2)
+    values, vectors = given.jacobian.spectrum()
+    potential = float(posterior.noise.misfit(offset + matrix @ given.mean, noise)) + given.mean @ given.mean / 2
+    return Gaussian(given.mean, vectors, values, log_evidence=float(given.log_volume) - potential)

@@ -13,9 +13,12 @@ _MOST_NUMBERS = 5e7  # kept in pairs of steps and gradient changes
 
 @dataclass
 class InverseHessian:
+    """The L-BFGS approximation, as pairs of steps and changes of the gradient."""
+
     pairs: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list)
 
     def update(self, step: np.ndarray, change: np.ndarray) -> None:
+        """Add a pair, if it keeps the approximation positive."""
         if step @ change > 1e-10 * np.linalg.norm(step) * np.linalg.norm(change):
             self.pairs = [*self.pairs[-max(10, int(_MOST_NUMBERS / 2 / len(step))) :], (step, change)]
 
@@ -31,6 +34,8 @@ class InverseHessian:
 
 
 class Descent(NamedTuple):
+    """Where BFGS ended."""
+
     point: np.ndarray
     value: float
     inverse_hessian: InverseHessian
@@ -65,27 +70,29 @@ def bfgs(
 
 
 def _line_search(
-    objective: Objective, point: np.ndarray, value: float, direction: np.ndarray, slope: float, tolerance: float
+    objective: Objective, point: np.ndarray, value: float, direction: np.ndarray, derivative: float, tolerance: float
 ) -> tuple[np.ndarray, float, np.ndarray] | None:
-    """A lower point where the slope has halved, else the lowest found: the step, its value and its gradient."""
+    """A lower point where the derivative has halved, else the lowest found: the step, its value and its gradient."""
     best = None
-    low, low_value, low_slope, high = 0.0, value, slope, np.inf
+    low, low_value, low_derivative, high = 0.0, value, derivative, np.inf
     length = min(1.0, 2 / float(np.linalg.norm(direction)))  # two prior sd at most, to begin with
     for _ in range(25):
         new_value, gradient = objective(point + length * direction)
-        new_slope, width = gradient @ direction, length - low
-        lower = new_value < min(low_value, value + 1e-4 * length * slope)
+        new_derivative, width = gradient @ direction, length - low
+        lower = new_value < min(low_value, value + 1e-4 * length * derivative)
         if lower and (best is None or new_value < best[1]):
             best = length * direction, new_value, gradient
-        if lower and abs(new_slope) <= -0.5 * slope:
+        if lower and abs(new_derivative) <= -0.5 * derivative:
             break
-        if lower and new_slope < 0:
-            low, low_value, low_slope = length, new_value, new_slope
+        if lower and new_derivative < 0:
+            low, low_value, low_derivative = length, new_value, new_derivative
             length = min(3 * length, (length + high) / 2)
         else:
             high = length
-            rise = new_value - low_value - low_slope * width
-            length = low + width * (np.clip(-low_slope * width / (2 * rise), 0.01, 0.9) if 0 < rise < np.inf else 0.2)
-        if -slope * (high - low) < 0.4 * tolerance:  # nothing worth a solve is left between them
+            rise = new_value - low_value - low_derivative * width
+            length = low + width * (
+                np.clip(-low_derivative * width / (2 * rise), 0.01, 0.9) if 0 < rise < np.inf else 0.2
+            )
+        if -derivative * (high - low) < 0.4 * tolerance:  # nothing worth a solve is left between them
             break
     return best

@@ -14,13 +14,15 @@ _MOST_NUMBERS = 1e8  # in a Lanczos basis
 
 
 class Curvature(ABC):
+    """The Gauss-Newton Hessian J'J, as a solver."""
+
     @abstractmethod
     def step(self, residual: np.ndarray, offset: np.ndarray, shift: float) -> tuple[np.ndarray, float]:
-        """The s that solves (J'J + shift I) s = -g for g = J' residual + offset, and the slope g's along it."""
+        """The s that solves (J'J + shift I) s = -g for g = J' residual + offset, and the derivative g's along it."""
 
 
 class DenseJacobian(Curvature):
-    """Works in data space or in parameter space, whichever is smaller, and keeps its last factor."""
+    """J as a matrix, factored in data space or in parameter space, whichever is smaller."""
 
     def __init__(self, matrix: np.ndarray) -> None:
         self.matrix = matrix
@@ -38,7 +40,7 @@ class DenseJacobian(Curvature):
         return self._factored[1]
 
     def log_determinant(self) -> float:
-        """Of J'J + I."""
+        """Return that of J'J + I."""
         return 2 * float(np.log(np.abs(np.diag(self.factor()))).sum())
 
     def spectrum(self) -> tuple[np.ndarray, np.ndarray]:
@@ -81,12 +83,13 @@ class DenseJacobian(Curvature):
 
 @dataclass
 class Forcing:
-    """Shared by the steps of one descent: it tightens their solves as the gradient falls, and counts products."""
+    """The forcing term of inexact Newton: it tightens a descent's solves as the gradient falls."""
 
     first_gradient: float | None = None
     products: int = 0
 
     def tolerance(self, gradient_norm: float) -> float:
+        """Return the relative residual at which conjugate gradients may stop."""
         self.first_gradient = self.first_gradient or gradient_norm
         return float(np.clip(np.sqrt(gradient_norm / (self.first_gradient or 1.0)), 1e-4, 0.5))
 
@@ -115,12 +118,12 @@ class MatrixFree(Curvature):
             seen[count] = rest / norm
             image = self.hessian(direction[None])[0] + shift * direction
             self.forcing.products += 1
-            bending = direction @ image
-            if not bending > 0:
+            curvature = direction @ image
+            if not curvature > 0:
                 step = step if count else direction / max(norm, shift)
                 break
-            step = step + norm**2 / bending * direction
-            rest = rest - norm**2 / bending * image
+            step = step + norm**2 / curvature * direction
+            rest = rest - norm**2 / curvature * image
             rest -= (seen[: count + 1] @ rest) @ seen[: count + 1]
             previous, norm = norm, float(np.linalg.norm(rest))
             direction = rest + (norm / previous) ** 2 * direction
@@ -128,7 +131,7 @@ class MatrixFree(Curvature):
 
 
 def leading_eigenpairs(product: Product, size: int, rank: int | None = None) -> tuple[np.ndarray, np.ndarray]:
-    """Of a symmetric operator, by block Lanczos from random probes: the largest in size first, vectors as rows.
+    """Return a symmetric operator's eigenvalues, largest in size first, and vectors as rows, by block Lanczos.
 
     It ends when two blocks' worth of values are negligible beside the prior's 1, or well past `rank`.
     """

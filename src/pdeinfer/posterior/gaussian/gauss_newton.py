@@ -45,12 +45,14 @@ class Local:
         return _matrix(linear.vjp, rows, size) if rows < size else _matrix(linear.jvp, size, rows).T
 
     def whiten(self, vectors: np.ndarray, noise: np.ndarray) -> np.ndarray:
+        """Apply the noise's whitening at these predictions."""
         return np.asarray(self.posterior.noise.whiten(vectors, self.linear.value, noise), float)
 
     def whiten_transposed(self, vectors: np.ndarray, noise: np.ndarray) -> np.ndarray:
         return np.asarray(self.posterior.noise.whiten_transposed(vectors, self.linear.value, noise), float)
 
     def dense(self, noise: np.ndarray) -> DenseJacobian:
+        """Return the whitened Jacobian."""
         return DenseJacobian(self.whiten(self.jacobian.T, noise).T)
 
     def hessian(self, noise: np.ndarray, *, full: bool = False) -> Product:
@@ -84,13 +86,13 @@ class Local:
                 forcing,
             )
 
-        def other_slope() -> np.ndarray | float:
+        def other_gradient() -> np.ndarray | float:
             rest = by_prediction - self.whiten_transposed(residual, noise)
             if np.linalg.norm(rest) <= 1e-9 * np.linalg.norm(by_prediction):
                 return 0.0
             return rest @ self.jacobian if forcing is None else self.linear.vjp(rest[None])[0]
 
-        return Fit(residual, curvature, misfit, other_slope, self)
+        return Fit(residual, curvature, misfit, other_gradient, self)
 
 
 def _matrix(product: Product, count: int, length: int) -> np.ndarray:

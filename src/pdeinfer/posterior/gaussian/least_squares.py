@@ -21,7 +21,7 @@ class Fit:
     residual: np.ndarray
     jacobian: Callable[[], np.ndarray | Curvature]  # an array is (rows, latent)
     other_misfit: float | None = None  # takes the place of |residual|^2 / 2 for noise that is not Gaussian
-    other_slope: Callable[[], np.ndarray | float] = lambda: 0.0  # that misfit's gradient, less J' residual
+    other_gradient: Callable[[], np.ndarray | float] = lambda: 0.0  # that misfit's gradient, less J' residual
     source: Any = None  # for the caller, who gets the last fit back
 
     @cached_property
@@ -36,11 +36,13 @@ class Fit:
         return jacobian if isinstance(jacobian, Curvature) else DenseJacobian(np.asarray(jacobian, float))
 
     @cached_property
-    def slope(self) -> np.ndarray | float:
-        return self.other_slope()
+    def extra_gradient(self) -> np.ndarray | float:
+        return self.other_gradient()
 
 
 class Minimum(NamedTuple):
+    """Where a descent ended."""
+
     latent: np.ndarray
     cost: float  # infinite if the residual at the start was not finite
     fit: Fit
@@ -67,7 +69,7 @@ def minimise(
     the prior is centred on `start`, or it would pull every start to the same place.
     """
     point = np.array(start, float)
-    search = _Search(linearise, point, point, linearise(point), damping=damping)
+    search = _LevenbergMarquardt(linearise, point, point, linearise(point), damping=damping)
 
     def going() -> bool:
         return bool(np.isfinite(search.fit.misfit)) and search.steps < iterations and not stop()
@@ -92,7 +94,7 @@ def minimise(
 
 
 @dataclass
-class _Search:
+class _LevenbergMarquardt:
     linearise: Callable[[np.ndarray], Fit]
     centre: np.ndarray
     point: np.ndarray
@@ -108,8 +110,10 @@ class _Search:
         """Move once. Returns a bound on what an undamped step promised, and whether a lower point was found."""
         self.steps += 1
         fit, shift = self.fit, (1 + self.damping) / self.weight
-        step, slope = fit.curvature.step(fit.residual, (self.point - self.centre) / self.weight + fit.slope, shift)
-        promise = -self.weight * slope / 2
+        step, derivative = fit.curvature.step(
+            fit.residual, (self.point - self.centre) / self.weight + fit.extra_gradient, shift
+        )
+        promise = -self.weight * derivative / 2
         if not np.isfinite(promise):
             return np.inf, False
         outlook = abs(promise) * (1 + self.damping)
@@ -125,22 +129,22 @@ class _Search:
                 self._adapt(step, shift, length, gain / expected)
                 self.point, self.fit = point, trial
                 return outlook, True
-            # The minimum of the parabola through the two costs and the slope, kept within sensible bounds.
+            # The minimum of the parabola through the two costs and the derivative, kept within sensible bounds.
             length *= np.clip(promise * length / (2 * promise * length - gain), 0.2, 0.5) if promise > 0 else 0.0
         return abs(promise), False
 
     def _trial(self, step: np.ndarray, shift: float, good: float) -> tuple[np.ndarray, Fit]:
-        """The point after `step`, bent back into the valley if it is not `good` and the factors are at hand."""
+        """The point after `step`, with a geodesic correction if it is not `good` and the factors are at hand."""
         point = self.point + step
         trial, dense = self.linearise(point), self.fit.curvature
         cost = self.cost(point, trial)
         if cost <= good or not np.isfinite(cost) or not isinstance(dense, DenseJacobian):
             return point, trial
-        bend = dense.step(trial.residual - self.fit.residual - dense.matrix @ step, np.zeros_like(step), shift)[0]
-        if not bend @ bend < 0.25 * step @ step:
+        correction = dense.step(trial.residual - self.fit.residual - dense.matrix @ step, np.zeros_like(step), shift)[0]
+        if not correction @ correction < 0.25 * step @ step:
             return point, trial
-        bent = self.linearise(point + bend)
-        return (point + bend, bent) if self.cost(point + bend, bent) < cost else (point, trial)
+        corrected = self.linearise(point + correction)
+        return (point + correction, corrected) if self.cost(point + correction, corrected) < cost else (point, trial)
 
     def _adapt(self, step: np.ndarray, shift: float, length: float, agreement: float) -> None:
         """Damp so that the next step is about as long as this one proved it can be."""

@@ -30,11 +30,12 @@ class Gaussian:
 
     @classmethod
     def standard(cls, size: int) -> Self:
+        """Return the prior."""
         return cls(np.zeros(size), np.zeros((0, size)), np.zeros(0))
 
     @classmethod
     def from_covariance(cls, mean: np.ndarray, covariance: np.ndarray, basis: np.ndarray | None = None) -> Self:
-        """With `covariance` in the orthonormal rows of `basis`, and the prior's in all other directions."""
+        """Return the Gaussian with `covariance` in the orthonormal rows of `basis`, and the prior's elsewhere."""
         variances, vectors = np.linalg.eigh(covariance)
         values = 1 / np.maximum(variances, 1e-15 * variances.max(initial=1e-200)) - 1
         return cls(mean, vectors.T if basis is None else vectors.T @ basis, values)
@@ -53,13 +54,15 @@ class Gaussian:
         return self._stretch(latents - self.mean, 0.5)
 
     def sample(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        """Return draws, one a row."""
         return self.mean + self.apply_root(rng.standard_normal((count, len(self.mean))))
 
     def log_density(self, latents: np.ndarray) -> np.ndarray:
-        """Without the factor (2 pi)^(-size/2), which `Posterior.log_density` leaves out of the prior too."""
+        """Return it without the factor (2 pi)^(-size/2), which `Posterior.log_density` leaves out too."""
         return -np.sum(self.whiten(latents) ** 2, axis=-1) / 2 - self.log_volume
 
     def variance(self, indices: np.ndarray | slice = slice(None)) -> np.ndarray:
+        """Return the marginal variances of these latents."""
         shares = self.vectors[:, indices] ** 2
         uninformed = np.maximum(1 - shares.sum(axis=0), 0.0) if len(self.values) < len(self.mean) else 0.0
         return uninformed + 1 / (1 + self.values) @ shares

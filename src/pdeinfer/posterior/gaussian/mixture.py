@@ -40,11 +40,14 @@ class HeavyTailed:
 
 @dataclass(frozen=True, eq=False)
 class Mixture:
+    """A mixture of Gaussians or of Student t distributions."""
+
     parts: Sequence[Gaussian | HeavyTailed]
     shares: np.ndarray
 
     @staticmethod
     def by_evidence(gaussians: list[Gaussian]) -> "Mixture":
+        """Return the mixture in which each Gaussian's share follows its marginal likelihood."""
         evidence = np.array([gaussian.log_evidence for gaussian in gaussians])
         return Mixture(gaussians, np.exp(evidence - np.logaddexp.reduce(evidence)))
 
@@ -57,7 +60,7 @@ class Mixture:
         return float(np.logaddexp.reduce([gaussian.log_evidence for gaussian in self.gaussians]))
 
     def defensive(self) -> "Mixture":
-        """With heavy tails, and with no share so small that a part's mass could go unnoticed."""
+        """Return it with heavy tails, and with no share so small that a part's mass could go unnoticed."""
         shares = 0.9 * self.shares + 0.1 / len(self.shares)
         return Mixture([HeavyTailed(gaussian) for gaussian in self.gaussians], shares)
 
@@ -69,4 +72,5 @@ class Mixture:
         return np.logaddexp.reduce(self.log_parts(latents), axis=0)
 
     def log_parts(self, latents: np.ndarray) -> np.ndarray:
+        """Return each part's log density times its share, shaped (part, latent vector)."""
         return np.log(self.shares)[:, None] + np.array([part.log_density(latents) for part in self.parts])

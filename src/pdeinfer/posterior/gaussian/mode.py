@@ -23,6 +23,8 @@ _NOISE_ROUNDS = 25
 
 @dataclass(frozen=True, eq=False)
 class Mode:
+    """A local maximum of the posterior, and how it was reached."""
+
     latent: np.ndarray
     potential: float  # the negative log density, under a prior that is moved to `centre` if one was given
     iterations: int
@@ -69,7 +71,7 @@ def find_mode(
 
 
 def default_start(posterior: Posterior) -> tuple[np.ndarray, bool]:
-    """A start, and whether it is random."""
+    """Return a start for a descent, and whether it is random."""
     model = posterior.model
     if (known := model.traits.start) is not None:
         return known, False

@@ -25,11 +25,12 @@ _INFORMED = 0.1  # an eigenvalue; weaker directions cost a step more than whiten
 
 
 def run(posterior: Posterior, settings: EngineSettings, run: Run) -> Draws:
+    """Sample by Hamiltonian Monte Carlo."""
     return sample("hmc", posterior, settings, run)
 
 
 def sample(name: str, posterior: Posterior, settings: EngineSettings, run: Run, found: Mixture | None = None) -> Draws:
-    """`found` spares the search for modes."""
+    """Run chains of hmc or nuts, by `name`. `found` spares the search for modes."""
     chains, model = chain_count(settings.chains), posterior.model
     sampler: Sampler
     if not isinstance(model, ConditionallyLinear):
@@ -73,13 +74,15 @@ def _transported(
         inner, gaussian = conditional(posterior, outer)
         start = starts.around_modes(inner, Mixture([gaussian], np.ones(1)), chain + 1, run)[chain]
         points.append(np.insert(start, model.inner, outer))
-    return Transport(posterior, _about(name, inner, settings, gaussian)), np.array(points)
+    sampler = _about(name, inner, settings, gaussian)
+    return Transport(posterior, sampler, warmup=sampler.warmup), np.array(points)
 
 
 def _about(name: str, posterior: Posterior, settings: EngineSettings, gaussian: Gaussian) -> Hamiltonian:
     """A quarter turn in the coordinates that `gaussian` whitens gives an independent draw if it is the posterior."""
-    size, warmup = posterior.size, 60 if posterior.potential is None else 300
-    tuning = Tuning(np.ones(size), np.ones(size), np.pi / 2, 1.0, 512.0, np.zeros(size), 0.4, 0.8, True)
+    warmup = 60 if posterior.potential is None else 300
+    ones = np.ones(posterior.size)
+    tuning = Tuning(inverse_root_mass=ones, duration_share=ones, persistence=0 * ones)
     max_depth = None if name == "hmc" else settings.max_depth or 10
     sampler = Hamiltonian(posterior, max_depth, gaussian, tuning, first_step=0.7, warmup=warmup, gradients=4)
     return _as_stated(sampler, settings, stiffness=np.sqrt(1 + gaussian.values.max(initial=0.0)))
@@ -91,7 +94,8 @@ def _layered(
     """A stated step or mass is meant for the weights themselves, so nothing is collapsed then."""
     if settings.mass == "laplace":
         raise InputError('engine.mass: a network has no one Laplace approximation; leave it out, or use "identity"')
-    found, collapse = starts.from_prior_draws(posterior, chains, run), not (settings.mass or settings.step_size)
+    found = starts.from_prior_draws(posterior, chains, run)
+    collapse = not (settings.mass or settings.step_size)
     max_depth = None if name == "hmc" else settings.max_depth or (4 if collapse else 7)
     sampler = network_tuning.sampler(posterior, found, max_depth, collapse=collapse)
     return _as_stated(sampler, settings, 3 / sampler.first_step), np.array([mode.latent for mode in found])
@@ -103,12 +107,13 @@ def _as_stated(sampler: Hamiltonian, settings: EngineSettings, stiffness: float)
         mass = np.asarray(1.0 if settings.mass == "identity" else settings.mass)
         if mass.size not in (1, size):
             raise InputError(f"engine.mass has {mass.size} entries, but there are {size} latent variables")
-        tuning = tuning._replace(pace=np.broadcast_to(mass**-0.5, size))
+        tuning = tuning._replace(inverse_root_mass=np.broadcast_to(mass**-0.5, size))
         sampler = replace(sampler, metric=Gaussian.standard(size), first_step=float(mass.min() ** 0.5 / stiffness))
     if settings.mass not in (None, "laplace") or settings.step_size is not None:
-        tuning = tuning._replace(share=np.full(size, np.inf))
+        tuning = tuning._replace(duration_share=np.full(size, np.inf))
     if settings.steps is not None:
         tuning = tuning._replace(fewest_steps=float(settings.steps), most_steps=float(settings.steps))
     if settings.step_size is not None:
-        tuning, sampler = tuning._replace(adapts=False, jitter=0.0), replace(sampler, first_step=settings.step_size)
+        tuning = tuning._replace(adapts=False, jitter=0.0)
+        sampler = replace(sampler, first_step=settings.step_size)
     return replace(sampler, tuning=tuning, warmup=sampler.warmup if settings.warmup is None else settings.warmup)

@@ -27,6 +27,7 @@ class Tally:
     error: BaseException | None = None
 
     def solve(self, latent: np.ndarray) -> Linearization | None:
+        """Linearise the model at `latent`; None if that fails."""
         self.latent, self.last = latent.copy(), None
         if np.isfinite(latent).all():
             linear = self.posterior.linearize(latent)
@@ -40,8 +41,8 @@ class Tally:
             return np.float64(0.0), np.zeros(len(latent))
         if (linear := self.solve(latent)) is None:
             return np.float64(np.inf), np.full(len(latent), np.nan)
-        misfit, slope = self.posterior.misfit_and_gradient(linear, latent)
-        return np.float64(misfit), slope
+        misfit, gradient = self.posterior.misfit_and_gradient(linear, latent)
+        return np.float64(misfit), gradient
 
 
 _tallies: dict[int, Tally] = {}
@@ -60,7 +61,7 @@ class _Bridge(PyTree):
 
 @contextmanager
 def bridged(posterior: Posterior) -> Iterator[tuple[Potential, Tally]]:
-    """Compiled code must have finished with the potential before the block ends."""
+    """Yield a traceable potential that calls back to the host. Compiled code must finish within the block."""
     handle = next(_handles)
     tally = _tallies[handle] = Tally(posterior)
     try:

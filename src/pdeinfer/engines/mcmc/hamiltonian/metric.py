@@ -12,6 +12,7 @@ from scipy import linalg
 from pdeinfer.engines.approximate.importance import weigh
 from pdeinfer.engines.execution.run import Run
 from pdeinfer.engines.mcmc.hamiltonian.sampler import Hamiltonian
+from pdeinfer.engines.mcmc.step_size import gains
 from pdeinfer.posterior.gaussian.gauss_newton import Local, affords_jacobian
 from pdeinfer.posterior.gaussian.low_rank import Gaussian
 from pdeinfer.posterior.gaussian.mixture import Mixture
@@ -23,15 +24,14 @@ _HESSIANS = 64
 
 
 def needs_learning(posterior: Posterior, found: Mixture, run: Run) -> bool:
-    if posterior.size > _MOST_LATENTS or not affords_jacobian(
-        posterior, posterior.linearize(found.gaussians[0].mean), 100
-    ):
-        return False
-    return weigh(posterior, found.defensive(), run, count=256).efficiency < 0.05
+    """Return whether the Laplace approximation is a poor metric, and a better one is affordable."""
+    mode = found.gaussians[0].mean
+    affordable = posterior.size <= _MOST_LATENTS and affords_jacobian(posterior, posterior.linearize(mode), 100)
+    return affordable and weigh(posterior, found.defensive(), run, count=256).efficiency < 0.05
 
 
 def learned(sampler: Hamiltonian, starts: np.ndarray, run: Run) -> tuple[Hamiltonian, np.ndarray]:
-    """Warm-up in rounds, each under the metric of the one before. Also gives the chains' last points."""
+    """Return the sampler and its chains' last points, after rounds of warm-up that each adapt the metric."""
     sampler = replace(sampler, longest_chunk=50)
     for turn, count in enumerate(_ROUNDS if sampler.posterior.potential is None else (50, 50, 100, 100, 200)):
         paths, steps = [], []
@@ -42,7 +42,7 @@ def learned(sampler: Hamiltonian, starts: np.ndarray, run: Run) -> tuple[Hamilto
                 if run.out_of_time:
                     return sampler, starts
                 run.progress("learning the metric", None)
-                chain, latents, _ = sampler.moved(chain, rng, 1 / (3 + done + np.arange(sampler.chunk)) ** 0.6)
+                chain, latents, _ = sampler.moved(chain, rng, gains(done, sampler.chunk))
                 path.append(latents)
             paths.append(np.vstack(path)[count // 4 :])
             steps.append(chain.log_step)
@@ -52,7 +52,7 @@ def learned(sampler: Hamiltonian, starts: np.ndarray, run: Run) -> tuple[Hamilto
         centred = draws if sampler.modes is None else np.vstack([path - path.mean(axis=0) for path in paths])
         white = metric.whiten(centred)
         widest = np.linalg.norm(white - white.mean(axis=0), 2) / (np.sqrt(len(draws)) + np.sqrt(draws.shape[1]))
-        tuning = sampler.tuning._replace(duration=np.pi / 2 * max(widest, 1.0), jitter=0.8, acceptance=0.85)
+        tuning = sampler.tuning._replace(duration=np.pi / 2 * max(widest, 1.0), jitter=0.8, target_acceptance=0.85)
         sampler = replace(sampler, metric=metric, tuning=tuning, first_step=float(np.exp(np.median(steps))))
     return replace(sampler, warmup=sampler.warmup // 2), starts
 

@@ -7,4 +7,5 @@ from pdeinfer.problem.settings import EngineSettings
 
 
 def run(posterior: Posterior, settings: EngineSettings, run: Run) -> Draws:
+    """Sample by NUTS."""
     return hmc.sample("nuts", posterior, settings, run)

@@ -1,6 +1,5 @@
 """The sampler behind hmc and nuts: warm-up, and the host's side of the transitions."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -14,11 +13,12 @@ from pdeinfer.engines.mcmc.hamiltonian.host_callback import Tally, bridged
 from pdeinfer.engines.mcmc.hamiltonian.transitions import (
     UNIFORMS,
     Chain,
-    Frame,
+    Preconditioner,
     Tuning,
     compiled_transitions,
     host_transitions,
 )
+from pdeinfer.engines.mcmc.step_size import Adaptive
 from pdeinfer.posterior.gaussian.low_rank import Gaussian
 from pdeinfer.posterior.gaussian.mixture import Mixture
 from pdeinfer.posterior.posterior import Posterior
@@ -29,17 +29,18 @@ _DRAWS_A_JUMP, _CHUNK_BETWEEN_JUMPS = 5, 25
 
 
 @dataclass(frozen=True, eq=False)
-class Hamiltonian:
+class Hamiltonian(Adaptive):
+    """The HMC or NUTS sampler, preconditioned by `metric`."""
+
     posterior: Posterior
     max_depth: int | None  # of nuts; None for hmc
     metric: Gaussian  # the chain moves in its whitened coordinates
     tuning: Tuning
     first_step: float
-    warmup: int
     gradients: float  # about the cost of one transition
     dtype: type = np.float64
     modes: Mixture | None = None  # if there are several, jumps between them follow each chunk
-    slopes: Any = None  # with these, the chain moves in collapsed coordinates
+    derivatives: Any = None  # of the predictions in the fields; with these, the chain moves in collapsed coordinates
     longest_chunk: int = 1000
 
     @property
@@ -50,32 +51,20 @@ class Hamiltonian:
         longest = self.longest_chunk if self.modes is None else _CHUNK_BETWEEN_JUMPS
         return int(np.clip(10 * round(_WORK_A_CHUNK / work / 10), 10, longest))
 
-    def warm_up(self, start: np.ndarray, rng: np.random.Generator, stop: Callable[[], bool]) -> Chain:
-        chain, steps = self.started(start, rng), []
-        for done in range(0, self.warmup, self.chunk):
-            if stop():
-                break
-            gains = 1.5 / (3 + done + np.arange(self.chunk)) ** 0.6
-            chain = self.moved(chain, rng, gains)[0]
-            steps.append(chain.log_step)
-        return chain._replace(log_step=np.mean(steps[len(steps) // 2 :], dtype=self.dtype)) if steps else chain
-
     def started(self, latent: np.ndarray, rng: np.random.Generator) -> Chain:
         size = len(latent)
         white = self.metric.whiten(latent)
-        if self.slopes is not None:  # the inner latents start from a draw of their Gaussian
+        if self.derivatives is not None:  # the inner latents start from a draw of their Gaussian
             model: Any = self.posterior.model
             white[model.held : model.inner] = rng.standard_normal(model.inner - model.held)
-        parts = (white, rng.standard_normal(size), np.nan, np.zeros(size), rng.uniform(-1, 1))
-        return self._cast(Chain(*parts, np.log(self.first_step)))
+        state = {"white": white, "momentum": rng.standard_normal(size), "misfit": np.nan, "gradient": np.zeros(size)}
+        return self._cast(Chain(**state, threshold=rng.uniform(-1, 1), log_step=np.log(self.first_step)))
 
-    def advance(self, state: Chain, rng: np.random.Generator, count: int) -> tuple[Chain, np.ndarray, Stats]:
-        return self.moved(state, rng, np.zeros(count))
-
-    def moved(self, chain: Chain, rng: np.random.Generator, gains: np.ndarray) -> tuple[Chain, np.ndarray, Stats]:
-        count, width = len(gains), self.posterior.size
-        random = rng.standard_normal((count, width), self.dtype), rng.random((count, UNIFORMS), self.dtype)
-        inputs: tuple[Any, ...] = (*self._geometry, chain, *random, gains.astype(self.dtype))
+    def moved(self, state: Chain, rng: np.random.Generator, gains: np.ndarray) -> tuple[Chain, np.ndarray, Stats]:
+        count = len(gains)
+        normals = rng.standard_normal((count, self.posterior.size), self.dtype)
+        uniforms = rng.random((count, UNIFORMS), self.dtype)
+        inputs: tuple[Any, ...] = (*self._geometry, state, normals, uniforms, gains.astype(self.dtype))
         if self._potential is not None:
             chain, (latents, stats) = jax.device_get(compiled_transitions(self.max_depth, self._potential, *inputs))
         else:
@@ -88,19 +77,19 @@ class Hamiltonian:
         return chain if self.modes is None else self._jumped(chain, self.modes, rng), latents, stats
 
     def pooled(self, states: list[Chain]) -> list[Chain]:
-        """One chain's step suits only the part of the posterior that it has just seen."""
+        """Give all chains one step, since each one's suits only the part of the posterior that it has just seen."""
         steps = np.array([state.log_step for state in states])
         shared = steps.mean() - (steps - steps[0]).std() / 2
         return [state._replace(log_step=shared) for state in states]
 
     def more_careful(self, stats: Stats) -> "Hamiltonian | None":
-        """Stiffness varies over a posterior, so a step tuned in one part of it may break down in another."""
+        """Return a sampler with shorter steps if trajectories broke down, as where stiffness varies; else None."""
         broken = stats["diverging"].mean(axis=1).max() > _BROKEN
-        stuck = stats["acceptance_rate"].mean(axis=1).min() < 0.5 * self.tuning.acceptance
+        stuck = stats["acceptance_rate"].mean(axis=1).min() < 0.5 * self.tuning.target_acceptance
         unsolvable = "failed" in stats and stats["failed"].sum() > _BROKEN * stats["solves"].sum()
         if unsolvable or not self.tuning.adapts or not (broken or stuck):
             return None
-        tuning = self.tuning._replace(acceptance=1 - (1 - self.tuning.acceptance) / 2.5)
+        tuning = self.tuning._replace(target_acceptance=1 - (1 - self.tuning.target_acceptance) / 2.5)
         first_step = float(stats["step_size"].mean()) / 2
         return replace(self, tuning=tuning, first_step=first_step, warmup=2 * self.warmup)
 
@@ -108,7 +97,8 @@ class Hamiltonian:
         """Independent proposals from all modes, which give each its true share of the draws."""
         proposals = modes.sample(rng, self.chunk // _DRAWS_A_JUMP)
         points = np.vstack([self.metric.mean + self.metric.apply_root(chain.white), proposals])
-        weights, at = self.posterior.log_density(points) - modes.log_density(points), 0
+        weights = self.posterior.log_density(points) - modes.log_density(points)
+        at = 0
         for proposed in range(1, len(points)):
             at = proposed if np.log(rng.random()) < weights[proposed] - weights[at] else at
         return self._cast(chain._replace(white=self.metric.whiten(points[at]), misfit=np.nan)) if at else chain
@@ -116,14 +106,16 @@ class Hamiltonian:
     @cached_property
     def _potential(self) -> Any:
         potential = self.posterior.potential
-        if potential is not None and self.slopes is not None:
-            return jax.device_put(self._cast(Collapsed(*potential, self.slopes)))
+        if potential is not None and self.derivatives is not None:
+            return jax.device_put(self._cast(Collapsed(*potential, self.derivatives)))
         return jax.device_put(self._cast(potential))
 
     @cached_property
-    def _geometry(self) -> tuple[Frame, Tuning]:
+    def _geometry(self) -> tuple[Preconditioner, Tuning]:
         metric = self.metric
-        geometry = self._cast((Frame(metric.mean, metric.vectors, (1 + metric.values) ** -0.5 - 1), self.tuning))
+        geometry = self._cast(
+            (Preconditioner(metric.mean, metric.vectors, (1 + metric.values) ** -0.5 - 1), self.tuning)
+        )
         return geometry if self._potential is None else jax.device_put(geometry)
 
     def _cast[Tree](self, tree: Tree) -> Tree:
@@ -131,6 +123,8 @@ class Hamiltonian:
 
 
 def in_precision[Tree](tree: Tree, dtype: type) -> Tree:
+    """Return a pytree with its floating-point leaves cast to `dtype`."""
+
     def cast(leaf: Any) -> np.ndarray:
         array = np.asarray(leaf)
         return array.astype(dtype, copy=False) if array.dtype.kind == "f" else array

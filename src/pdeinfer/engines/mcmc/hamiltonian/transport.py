@@ -5,7 +5,6 @@ proposal carries the inner latents along, to the same place in their new conditi
 by the evidence alone. For a wide last layer the evidence depends little on the hidden weights, and steps are long.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -15,6 +14,7 @@ from scipy.linalg import block_diag
 from pdeinfer.engines.mcmc.chains import Stats
 from pdeinfer.engines.mcmc.hamiltonian.sampler import Hamiltonian
 from pdeinfer.engines.mcmc.hamiltonian.transitions import Chain
+from pdeinfer.engines.mcmc.step_size import Adaptive, adapted
 from pdeinfer.posterior.gaussian.affine import affine_gaussian, gaussian_at_noise
 from pdeinfer.posterior.gaussian.low_rank import Gaussian
 from pdeinfer.posterior.posterior import Posterior
@@ -23,10 +23,10 @@ _ACCEPTANCE = 0.3
 _FREE_REACH = 0.6  # from here the outer latents matter so little that one proposal a chunk is enough
 
 
-class _State(NamedTuple):
+class _Sweep(NamedTuple):
     outer: np.ndarray
     chain: Chain
-    log_reach: float
+    log_step: float
 
 
 def conditional(posterior: Posterior, outer: np.ndarray, like: Gaussian | None = None) -> tuple[Posterior, Gaussian]:
@@ -47,22 +47,16 @@ def conditional(posterior: Posterior, outer: np.ndarray, like: Gaussian | None =
 
 
 @dataclass(frozen=True, eq=False)
-class Transport:
+class Transport(Adaptive):
+    """Metropolis within Gibbs: HMC in the inner latents, and pCN with transport in the outer ones."""
+
     posterior: Posterior
     inner: Hamiltonian  # for any outer latents
-    chunk: int = 4
+    chunk = 4
 
-    def warm_up(self, start: np.ndarray, rng: np.random.Generator, stop: Callable[[], bool]) -> _State:
-        outer = start[self._outer]
-        state = _State(outer, self._given(outer).started(np.delete(start, self._outer), rng), np.log(_FREE_REACH) + 0.1)
-        for done in range(0, self.inner.warmup, self.chunk):
-            if stop():
-                break
-            state = self._sweeps(state, rng, 1.5 / (3 + done + np.arange(self.chunk)) ** 0.6)[0]
-        return state
-
-    def advance(self, state: _State, rng: np.random.Generator, count: int) -> tuple[_State, np.ndarray, Stats]:
-        return self._sweeps(state, rng, np.zeros(count))
+    def started(self, latent: np.ndarray, rng: np.random.Generator) -> _Sweep:
+        outer = latent[self._outer]
+        return _Sweep(outer, self._given(outer).started(np.delete(latent, self._outer), rng), np.log(_FREE_REACH) + 0.1)
 
     @property
     def _outer(self) -> slice:
@@ -72,27 +66,28 @@ class Transport:
         posterior, metric = conditional(self.posterior, outer, self.inner.metric)
         return replace(self.inner, posterior=posterior, metric=metric)
 
-    def _sweeps(self, state: _State, rng: np.random.Generator, gains: np.ndarray) -> tuple[_State, np.ndarray, Stats]:
-        (outer, chain, log_reach), sampler = state, self._given(state.outer)
+    def moved(self, state: _Sweep, rng: np.random.Generator, gains: np.ndarray) -> tuple[_Sweep, np.ndarray, Stats]:
+        outer, chain, log_step = state
+        sampler = self._given(outer)
         latents, rows = list[np.ndarray](), list[Stats]()
         for gain in gains:
-            reach = np.exp(log_reach)
+            reach = np.exp(log_step)
             if not latents or reach < _FREE_REACH:
                 proposal = np.sqrt(1 - reach**2) * outer + reach * rng.standard_normal(len(outer))
                 other = self._given(proposal)
-                ratio = _log_height(other, chain) - _log_height(sampler, chain)
+                ratio = _log_density(other, chain) - _log_density(sampler, chain)
                 chance = np.exp(min(ratio, 0.0)) if np.isfinite(ratio) else 0.0
                 if rng.random() < chance:
                     outer, sampler, chain = proposal, other, chain._replace(misfit=np.array(np.nan))
-                log_reach = min(log_reach + gain * (chance - _ACCEPTANCE), 0.0)
+                log_step = adapted(log_step, gain, chance - _ACCEPTANCE, longest=1.0)
             chain, (inner,), stats = sampler.moved(chain, rng, np.array([gain]))
             latents.append(np.insert(inner, self._outer.start, outer))
             rows.append(stats | {"hidden_acceptance_rate": np.array([chance]), "hidden_step_size": np.array([reach])})
         stats = {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}
-        return _State(outer, chain, log_reach), np.array(latents), stats
+        return _Sweep(outer, chain, log_step), np.array(latents), stats
 
 
-def _log_height(sampler: Hamiltonian, chain: Chain) -> float:
+def _log_density(sampler: Hamiltonian, chain: Chain) -> float:
     """The log density in the sampler's whitened coordinates, less the prior of the outer latents."""
     latent = sampler.metric.mean + sampler.metric.apply_root(chain.white)
     return float(sampler.posterior.log_density(latent[None])[0]) + sampler.metric.log_volume
