@@ -49,12 +49,13 @@ def test_two_runs_never_mix_and_an_interruption_is_undone(folder, monkeypatch, f
 
     monkeypatch.setattr(Path, "rename", watched)
     if failing == 7:  # there are six
-        replace_together(folder, writers("new"), lambda path: True)
+        replace_together(folder, writers("new"), lambda path: True, superseded=True)
         assert contents(folder) == dict.fromkeys(NAMES, "new") | {"notes.txt": "mine"}
         return
     with pytest.raises(KeyboardInterrupt):
         replace_together(folder, writers("new"), lambda path: True)
     assert contents(folder) == before
+    assert len(list(folder.iterdir())) == 4
 
 
 def test_users_files_of_the_same_names_are_kept(line, tmp_path):

@@ -2,6 +2,8 @@
 
 import functools
 import gc
+import logging
+import warnings
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor
 
@@ -13,6 +15,7 @@ from pdeinfer.cli import commands, studies
 from pdeinfer.cli.console import say
 from pdeinfer.cli.status import Status
 from pdeinfer.errors import InferenceError, InputError
+from pdeinfer.results.store import folder
 
 app = typer.Typer(
     help="Bayesian inference in PDE models.",
@@ -63,6 +66,8 @@ for _command in (*commands.ALL, *studies.ALL):
 
 def main() -> None:
     use_caches()
+    folder.log.setLevel(logging.ERROR)  # the commands say the same among their results
+    warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")  # as on a full disk
     gc.set_threshold(200_000)  # imports and tracing make a million objects and little garbage
     try:
         app(prog_name="pdeinfer")

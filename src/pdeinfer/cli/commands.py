@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from pdeinfer.cli.console import console, processes, progress_bar, say, show_table
+from pdeinfer.cli.console import console, processes, progress_bar, say, say_kept, show_table
 from pdeinfer.cli.options import DataDir, Engine, Ess, File, MaxTime, Model, Quiet, Seed, Settings, Workers, assignments
 from pdeinfer.cli.status import Status
 from pdeinfer.errors import InputError
@@ -58,8 +58,7 @@ def run(
             progress("saving", None)
             kept = result.save(out)
     console().print(result)
-    for path in kept:
-        say(f"a file in the way, which pdeinfer did not write, is now {path}")
+    say_kept(kept)
     say(f"saved in {out}: posterior.nc, summary.json and report.html")
     if result.trusted or not result.to_dict()["engine_details"].get("stopped_early"):
         checkpoint.unlink(missing_ok=True)
@@ -111,7 +110,8 @@ def simulate(
     show_table([["unknown", "true value"], *([name, f"{value:g}"] for name, value in made.truth.items())])
     for note in ("", *made.notes):
         say(note)
-    say(f"saved in {out}: {', '.join(path.name for path in written)}")
+    say_kept([path for path in written if path.is_dir()])
+    say(f"saved in {out}: {', '.join(path.name for path in written if path.is_file())}")
     if made.tables:
         say(f"to infer from them: {shlex.join(['pdeinfer', 'run', str(file), '--data-dir', str(out)])}")
     return Status.OK

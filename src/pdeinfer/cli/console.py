@@ -15,6 +15,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 
 from pdeinfer import ranks
 from pdeinfer.results.report.terminal import printable, table
+from pdeinfer.results.store.folder import kept_in_words
 from pdeinfer.results.summary import answer
 
 UNWRAPPED = 120  # columns, for output that goes to a file or a pipe
@@ -29,6 +30,12 @@ def console(stderr: bool = False) -> Console:
 
 def say(text: str, stderr: bool = False) -> None:
     console(stderr).print(printable(text), soft_wrap=True)
+
+
+def say_kept(paths: Sequence[Path]) -> None:
+    """Say where `save` has put what was in its way."""
+    for path in paths:
+        say(kept_in_words(path))
 
 
 def show_table(rows: Sequence[Sequence[str]]) -> None:

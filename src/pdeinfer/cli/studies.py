@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from pdeinfer.cli.commands import checked
-from pdeinfer.cli.console import processes, progress_bar, say, show_frame
+from pdeinfer.cli.console import processes, progress_bar, say, say_kept, show_frame
 from pdeinfer.cli.options import (
     DataDir,
     Engine,
@@ -86,7 +86,7 @@ def compare(
             problem, models=names_in(model), engines=names_in(engine), progress=progress, **settings
         )
         with finishing():
-            compared.save(out)
+            kept = compared.save(out)
     show_frame(compared.summary())
     say(f"\nshift (in sd) and sd ratio are against {compared.reference}; for a field, they are over the output grid.")
     for method, result in compared.results.items():
@@ -95,6 +95,7 @@ def compare(
                 say(f"{method} is not trusted: {check.name}: {check.detail}")
     for method, why in compared.failures.items():
         say(f"{method} gave no result: {why}")
+    say_kept(kept)
     say(f"saved in {out}: comparison.csv, comparison.png, and a folder for each method")
     return Status.INTERRUPTED if compared.interrupted else Status.OK if compared.trusted else Status.NOT_TRUSTED
 
@@ -121,7 +122,7 @@ def calibrate(
         settings: dict[str, Any] = {"model": model, "engine": engine, "seed": seed, "ess": ess, "max_time": max_time}
         found = calibration.calibrate(problem, count=count, progress=progress, executor=executor, **settings)
         with finishing():
-            found.save(out)
+            kept = found.save(out)
     say(f"calibrated: {answer(found.calibrated)}")
     show_frame(found.summary().reset_index())
     say(f"\n{len(found.trusted)} data sets, of whose runs {found.trusted.sum()} were trusted; all are counted.")
@@ -129,6 +130,7 @@ def calibrate(
         say(f"{len(found.failures)} more gave no draws; the first: {found.failures[0]}")
     if found.redrawn:
         say(f"{found.redrawn} draws of the prior had no solution, and were drawn again.")
+    say_kept(kept)
     say(f"saved in {out}: calibration.csv and calibration.png")
     return Status.INTERRUPTED if found.interrupted else Status.OK if found.calibrated else Status.NOT_TRUSTED
 

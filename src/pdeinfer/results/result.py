@@ -16,7 +16,7 @@ import xarray as xr
 from pdeinfer.errors import InputError
 from pdeinfer.interrupts import finishing
 from pdeinfer.results import summary
-from pdeinfer.results.store import folder, groups
+from pdeinfer.results.store import folder, groups, netcdf, replacement
 
 if TYPE_CHECKING:
     from rich.console import Group
@@ -167,16 +167,19 @@ class Result:
     def save(self, directory: str | os.PathLike[str]) -> list[Path]:
         """Write posterior.nc, report.html and summary.json: all of them or none.
 
-        A file of one of these names that pdeinfer did not write is kept under a new name, which is returned.
+        Returns the new paths of what was in the way and has been kept: the folder of an earlier result, unless this one
+        is of the same problem and no worse, or a file that pdeinfer did not write.
         """
         text = json.dumps(self._record, indent=2, ensure_ascii=False) + "\n"
         writers = {
-            TREE: lambda path: self.tree.to_netcdf(path, engine="h5netcdf"),
+            TREE: lambda path: netcdf.write(self.tree, path),
             REPORT: lambda path: path.write_text(self.report(), encoding="utf-8"),
             SUMMARY: lambda path: path.write_text(text, encoding="utf-8"),
         }
-        folder.check_writable(Path(directory))
-        return folder.replace_together(Path(directory), writers, _is_ours)
+        superseded = replacement.supersedes(self.tree, Path(directory) / TREE)
+        return folder.replace_together(
+            Path(directory), writers, lambda path: superseded if path.name == TREE else _is_ours(path), superseded
+        )
 
     def __rich__(self) -> Group:
         from pdeinfer.results.report.terminal import render
@@ -202,15 +205,12 @@ def load_result(path: str | os.PathLike[str], function: Callable[..., Any] | Non
     file = Path(path) / TREE if Path(path).is_dir() else Path(path)
     if not file.is_file():
         raise InputError(f"{file} does not exist: a result is the folder that `pdeinfer run --out` wrote")
-    try:
-        with xr.open_datatree(file, engine="h5netcdf", decode_times=False, decode_timedelta=False) as tree:
-            if tree.attrs.get("inference_library") != "pdeinfer":
-                raise InputError(f"{file} is not a result of pdeinfer")
-            if np.greater(tree.attrs["format"], summary.FORMAT):
-                raise InputError(f"{file} has format {tree.attrs['format']}, which needs a later release of pdeinfer")
-            result = Result(tree.load())
-    except OSError as error:
-        raise InputError(f"{file} cannot be read as a result: {error}") from None
+    with netcdf.opened(file) as tree:
+        if tree.attrs.get("inference_library") != "pdeinfer":
+            raise InputError(f"{file} is not a result of pdeinfer")
+        if np.greater(tree.attrs["format"], summary.FORMAT):
+            raise InputError(f"{file} has format {tree.attrs['format']}, which needs a later release of pdeinfer")
+        result = Result(tree.load())
     if function is not None:
         result.problem = result.problem.replace(
             model=dict(result.problem.model) | {"kind": "external", "function": function}
@@ -220,11 +220,6 @@ def load_result(path: str | os.PathLike[str], function: Callable[..., Any] | Non
 
 def _is_ours(path: Path) -> bool:
     try:
-        if path.name == TREE:
-            import h5py
-
-            with h5py.File(path) as file:
-                return file.attrs.get("inference_library") in ("pdeinfer", b"pdeinfer")
         with path.open("rb") as file:
             start = file.read(400)
     except OSError:

@@ -72,11 +72,11 @@ class Calibration:
 
         return rank_plots(self.ranks)
 
-    def save(self, directory: str | os.PathLike[str]) -> None:
-        """calibration.csv and calibration.png."""
+    def save(self, directory: str | os.PathLike[str]) -> list[Path]:
+        """Write calibration.csv and calibration.png. Returns where earlier ones are kept."""
         from pdeinfer.studies.plots import save_study
 
-        save_study(Path(directory), "calibration", self.summary().reset_index(), self.plot())
+        return save_study(Path(directory), "calibration", self.summary().reset_index(), self.plot())
 
     def __repr__(self) -> str:
         return repr(self.summary())

@@ -63,13 +63,14 @@ class Comparison:
 
         return overlay(self.results)
 
-    def save(self, directory: str | os.PathLike[str]) -> None:
-        """comparison.csv and comparison.png, and each method's result in a folder of its name."""
+    def save(self, directory: str | os.PathLike[str]) -> list[Path]:
+        """Write comparison.csv, comparison.png and a folder for each method. Returns where earlier ones are kept."""
         from pdeinfer.studies.plots import save_study
 
+        kept = []
         for method, result in self.results.items():
-            result.save(Path(directory) / re.sub(r"[^\w.-]+|^\.+", "-", method))
-        save_study(Path(directory), "comparison", self.summary(), self.plot())
+            kept += result.save(Path(directory) / re.sub(r"[^\w.-]+|^\.+", "-", method))
+        return kept + save_study(Path(directory), "comparison", self.summary(), self.plot())
 
     def __repr__(self) -> str:
         return self.summary().to_string(index=False)

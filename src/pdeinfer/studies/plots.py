@@ -89,7 +89,7 @@ def rank_plots(ranks: Mapping[str, np.ndarray]) -> Plot:
     return figure
 
 
-def save_study(directory: Path, stem: str, table: pd.DataFrame, figure: Plot) -> None:
+def save_study(directory: Path, stem: str, table: pd.DataFrame, figure: Plot) -> list[Path]:
     """A name that a spreadsheet would take for a formula is marked as text."""
     safe = table.map(lambda cell: f"'{cell}" if isinstance(cell, str) and cell[:1] in "=+-@" else cell)
     writers = {
@@ -97,8 +97,7 @@ def save_study(directory: Path, stem: str, table: pd.DataFrame, figure: Plot) ->
         f"{stem}.csv": lambda path: safe.to_csv(path, index=False),
     }
     header = ",".join(table.columns).encode()
-    folder.check_writable(directory)
-    folder.replace_together(
+    return folder.replace_together(
         directory,
         writers,
         lambda path: path.is_file() and (header if path.suffix == ".csv" else b"pdeinfer") in _start(path),

@@ -28,7 +28,7 @@ from pdeinfer.problem.statement import Domain, Statement, Table
 from pdeinfer.problem.units import magnitude
 from pdeinfer.progress import Progress, unwatched
 from pdeinfer.results.predict.fields import outputs_of
-from pdeinfer.results.store import folder, groups
+from pdeinfer.results.store import folder, groups, netcdf
 from pdeinfer.studies.simulation import layouts, sheets
 from pdeinfer.studies.simulation.sheets import Sheet
 from pdeinfer.studies.simulation.truth import Truth
@@ -52,7 +52,10 @@ class Simulation:
         return {name: sheets.joined(parts) for name, parts in self._files.items()}
 
     def save(self, directory: str | os.PathLike[str]) -> list[Path]:
-        """Write all that `--data-dir` needs, solution.nc and truth.json. Only simulated files are ever replaced."""
+        """Write all that `--data-dir` needs, solution.nc and truth.json.
+
+        Returns their paths, and last the folder to which the files of another simulation have moved, if there is one.
+        """
         directory = Path(directory)
         writers: dict[str, Callable[[Path], object]] = {
             path.name: partial(shutil.copyfile, path) for path in self._inputs if path.parent != directory.absolute()
@@ -60,7 +63,7 @@ class Simulation:
         writers |= {
             name: partial(sheets.write, frame, keys=self._files[name][0].keys) for name, frame in self.tables.items()
         }
-        writers[SOLUTION] = partial(self.solution.to_netcdf, engine="h5netcdf")
+        writers[SOLUTION] = partial(netcdf.write, xr.DataTree(self.solution))
         names = list(writers)
         writers[TRUTH] = lambda path: path.write_text(
             json.dumps(
@@ -68,12 +71,11 @@ class Simulation:
             )
             + "\n"
         )
-        folder.check_writable(directory)
         for path in (directory / name for name in writers):
             if os.path.lexists(path) and not _was_simulated(path):
                 raise InputError(f"{path} is there already, and simulate did not write it; choose another folder")
-        folder.replace_together(directory, writers, _was_simulated)
-        return [directory / name for name in writers]
+        kept = folder.replace_together(directory, writers, _was_simulated)
+        return [directory / name for name in writers] + kept
 
 
 def _digest(path: Path) -> str:
