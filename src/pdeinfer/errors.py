@@ -1,4 +1,4 @@
-"""The two kinds of failure that the command reports without a traceback."""
+"""The kinds of failure that the command reports without a traceback."""
 
 
 class InputError(ValueError):
@@ -7,3 +7,11 @@ class InputError(ValueError):
 
 class InferenceError(RuntimeError):
     """The run could not start or finish (exit status 1)."""
+
+
+class Disconnected(InferenceError):
+    """The solver's server, or the executor, has gone. Once it is back the run can be resumed."""
+
+
+class Halt(Exception):
+    """Carries `Disconnected` out of an engine, which would take an `InferenceError` for one bad start and go on."""

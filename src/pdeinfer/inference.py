@@ -1,15 +1,17 @@
 """Pairs a model with an engine. Each is found by its kind and imported only when it is used."""
 
+import json
 import os
 import time
 from collections.abc import Callable
-from concurrent.futures import Executor
+from concurrent.futures import BrokenExecutor, Executor
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pdeinfer.errors import InputError
+from pdeinfer.errors import Disconnected, Halt, InputError
 from pdeinfer.models import registry
 from pdeinfer.problem.problem import Problem
 from pdeinfer.problem.questions import queries_of
@@ -44,11 +46,13 @@ def infer(
     progress: Progress = unwatched,
     executor: Executor | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
+    restart: bool = False,
 ) -> "Result":
     """The posterior of `problem`, with its checks. An argument that is given overrides the problem's own setting.
 
     Ctrl-C during sampling returns the draws so far, as a result that is not trusted. Chains run on `executor`
-    if one is given. They keep their state in the file `checkpoint`, and go on from it if it is of this same run.
+    if one is given. Their state, and a black box's solves, are kept in the file `checkpoint`. The same run goes on from
+    it, unless `restart` is true, and `Result.save` removes it once the run has finished.
     """
     started = time.monotonic()
     problem = with_settings(problem, model, kind=engine, seed=seed, ess=ess, max_time=max_time)
@@ -59,17 +63,31 @@ def infer(
     from pdeinfer.engines.execution.run import Run
     from pdeinfer.results.result import Result
 
-    kept = None if checkpoint is None else _checkpoint(problem, Path(checkpoint))
+    kept = None if checkpoint is None else _checkpoint(problem, Path(checkpoint), restart)
     run = Run(settings.seed, settings.ess, started + settings.max_time, progress, executor, kept)
-    posterior, draws, checks = fit(problem, kind, run)
-    seconds = time.monotonic() - started
-    return Result.build(problem, posterior, draws, checks, seed=settings.seed, seconds=seconds, notes=notes)
+    try:
+        posterior, draws, checks = fit(problem, kind, run)
+        seconds = time.monotonic() - started
+        result = Result.build(problem, posterior, draws, checks, seed=settings.seed, seconds=seconds, notes=notes)
+    except BaseException as error:
+        if kept is not None:
+            kept.save_deferred()
+        if kept is None or not kept.files or not isinstance(error, Disconnected):
+            raise
+        advice = f"the solves so far are kept in {min(kept.files.values())}: when it is back, run again to resume"
+        raise Disconnected(f"{error}; {advice}") from error
+    finally:
+        if kept is not None:
+            kept.close()
+    result.checkpoint = kept
+    return result
 
 
 def fit(problem: Problem, kind: str, run: "Run") -> "Fitted":
     """The draws of `problem` under a model of this kind, and the model's checks: all of `infer` but the result."""
     from pdeinfer import blas
     from pdeinfer.engines import big_data
+    from pdeinfer.engines.execution.resume import resumed
     from pdeinfer.posterior.model import Costly, Interpolating
 
     # Choosing a resolution may take half of the time, so that a run that is cut short still has draws.
@@ -85,13 +103,16 @@ def fit(problem: Problem, kind: str, run: "Run") -> "Fitted":
             return surrogates.fit(posterior, problem.engine, run, _engine(engine))
         model = posterior.model
         quick = model.interpolated if isinstance(model, Interpolating) and engine != "map" else model
-        draws = _engine(engine)(replace(posterior, model=quick), problem.engine, run)
+        draws = resumed(partial(_engine(engine), replace(posterior, model=quick), problem.engine), posterior, run)
         run.progress("summarising", None)
         checks = _model_checks(posterior, draws)
         return big_data.Fitted(replace(posterior, model=draws.model or posterior.model), draws, checks)
 
     with blas.with_spare_cores() if kind in big_data.BASIS_MODELS else nullcontext():
-        return big_data.fit(problem.statement, kind, problem.engine.kind, run, build, sample)
+        try:
+            return big_data.fit(problem.statement, kind, problem.engine.kind, run, build, sample)
+        except (Halt, BrokenExecutor) as error:
+            raise Disconnected("the executor broke down: " * isinstance(error, BrokenExecutor) + str(error)) from error
 
 
 def posterior_of(
@@ -152,17 +173,18 @@ def _posterior(
     return Posterior(statement, build(statement, problem.model, noise, seed, progress, stop), noise)
 
 
-def _checkpoint(problem: Problem, path: Path) -> "Checkpoint":
-    """A run that goes on may have another time limit, and nothing else."""
+def _checkpoint(problem: Problem, path: Path, restart: bool) -> "Checkpoint":
+    """A run that goes on may have other time limits, and find its server at another address."""
     from importlib.metadata import version
 
     from pdeinfer.engines.execution.checkpoint import Checkpoint
-    from pdeinfer.posterior.journal import digest
+    from pdeinfer.posterior.solve_cache import digest
 
-    clocks = {"max_time", "checkpoint_every"}
-    keys = problem.model_dump_json(exclude={"title": True, "predict": True, "simulate": True, "engine": clocks})
-    identity = digest(version("pdeinfer"), keys, *problem.pack()[1].values())
-    return Checkpoint(path, identity, problem.engine.checkpoint_every)
+    free: dict[str, Any] = {"engine": {"max_time", "checkpoint_every"}, "model": {"timeout", "url"}}
+    keys = problem.model_dump_json(exclude=free | dict.fromkeys(("title", "predict", "simulate"), True))
+    text, arrays = problem.pack()
+    identity = digest(version("pdeinfer"), keys, json.dumps(json.loads(text)["index"]), *arrays.values())
+    return Checkpoint(path, identity, problem.engine.checkpoint_every, restart)
 
 
 def _engine(kind: str) -> "Engine":

@@ -1,9 +1,16 @@
 """Ctrl-C must not cost a long run its draws, so the first one only asks to stop."""
 
+import math
 import signal
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+_POLL, _LEAST_PATIENCE = 0.2, 2.0  # seconds
+_pressed = -math.inf  # when Ctrl-C last was
+_pressed_twice = threading.Event()
 
 
 @contextmanager
@@ -15,7 +22,11 @@ def finishing() -> Iterator[threading.Event]:
         return
 
     def note(number: int, frame: object) -> None:
-        signal.signal(signal.SIGINT, previous)
+        global _pressed
+        _pressed = time.monotonic()
+        if asked.is_set():
+            _pressed_twice.set()
+            previous(number, frame)  # type: ignore[arg-type]
         asked.set()
 
     signal.signal(signal.SIGINT, note)
@@ -23,3 +34,34 @@ def finishing() -> Iterator[threading.Event]:
         yield asked
     finally:
         signal.signal(signal.SIGINT, previous)
+        _pressed_twice.clear()
+
+
+@dataclass
+class Waiter:
+    """Waits, in any thread, for answers from another process that may have hung."""
+
+    slowest: float = 0.0  # seconds
+    answered: float = field(default_factory=time.monotonic)
+
+    def wait(self, ready: Callable[[float], object], limit: float = math.inf) -> None:
+        """Call `ready(seconds to block)` until it is true; raise `TimeoutError` after `limit` seconds.
+
+        After Ctrl-C, an answer that takes three times as long as any before it is given up, by `KeyboardInterrupt`.
+        """
+        global _pressed
+        started = time.monotonic()
+        try:
+            while not _pressed_twice.is_set() and not ready(min(_POLL, limit)):
+                waited = time.monotonic() - started
+                if self.slowest and _pressed > self.answered and waited > max(3 * self.slowest, _LEAST_PATIENCE):
+                    raise KeyboardInterrupt
+                if waited >= limit:
+                    raise TimeoutError(f"no answer in {limit:g} s")
+            if _pressed_twice.is_set():
+                raise KeyboardInterrupt
+        except KeyboardInterrupt:
+            _pressed = time.monotonic()
+            raise
+        self.answered = time.monotonic()
+        self.slowest = max(self.slowest, self.answered - started)

@@ -38,7 +38,7 @@ def _with_status(command: Callable[..., Status]) -> Callable[..., None]:
             say(f"error: {str(error) or 'out of memory'}", stderr=True)
             status = Status.BAD_INPUT if isinstance(error, InputError) else Status.FAILED
         except KeyboardInterrupt:
-            say("interrupted before there was anything to save", stderr=True)
+            say("interrupted before there was a result to save", stderr=True)
             status = Status.INTERRUPTED
         raise typer.Exit(status)
 

@@ -10,7 +10,7 @@ from typer import Argument, Option
 from pdeinfer.cli.console import console, processes, progress_bar, say, say_kept, show_table
 from pdeinfer.cli.options import DataDir, Engine, Ess, File, MaxTime, Model, Quiet, Seed, Settings, Workers, assignments
 from pdeinfer.cli.status import Status
-from pdeinfer.errors import InputError
+from pdeinfer.errors import InferenceError, InputError
 from pdeinfer.interrupts import finishing
 from pdeinfer.results.store.folder import check_writable
 
@@ -46,23 +46,22 @@ def run(
     """Infer the unknowns and fields, and save the result."""
     problem = checked(file, data_dir)
     check_writable(out)
-    checkpoint = out / CHECKPOINT
-    if not resume:
-        checkpoint.unlink(missing_ok=True)
     with progress_bar(quiet) as progress, processes(workers) as executor:
         from pdeinfer.inference import infer
 
         settings: dict[str, Any] = {"model": model, "engine": engine, "seed": seed, "ess": ess, "max_time": max_time}
-        result = infer(problem, progress=progress, executor=executor, checkpoint=checkpoint, **settings)
+        result = infer(
+            problem, progress=progress, executor=executor, checkpoint=out / CHECKPOINT, restart=not resume, **settings
+        )
         with finishing():
             progress("saving", None)
             kept = result.save(out)
     console().print(result)
     say_kept(kept)
     say(f"saved in {out}: posterior.nc, summary.json and report.html")
-    if result.trusted or not result.to_dict()["engine_details"].get("stopped_early"):
-        checkpoint.unlink(missing_ok=True)
-    elif checkpoint.exists():
+    for broken in (check for check in result.checks if check.name == "workers"):
+        raise InferenceError(f"{broken.detail}; the draws so far are saved: run again to resume")
+    if result.checkpoint and result.checkpoint.files:
         say("the same command goes on from where this run stopped")
     return Status.INTERRUPTED if result.interrupted else Status.OK if result.trusted else Status.NOT_TRUSTED
 

@@ -4,7 +4,7 @@ A model's latent vector has a standard normal prior. The scalar unknowns come fi
 the model's own coefficients follow. Noise parameters are not the model's business. A failed solve gives NaN.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cache
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 import numpy as np
 
 from pdeinfer.posterior.checks import Check
-from pdeinfer.posterior.journal import Journal
+from pdeinfer.posterior.solve_cache import SolveCache
 from pdeinfer.problem.statement import Side, Table
 from pdeinfer.symbolic.expression import Expression
 
@@ -244,10 +244,19 @@ class Interpolating(Protocol):
 
 
 @runtime_checkable
+class Opaque(Protocol):
+    """A black box: each solve is one call of the user's solver, which may be in another process."""
+
+    cache: SolveCache
+    spread: Callable[..., Iterator[tuple[int, Any]]] | None  # `Workers.as_completed`, to solve on an executor
+    when_lost: type[Exception]  # raised if the solver has gone
+
+
+@runtime_checkable
 class Costly(Protocol):
     """Solves take so long that sampling needs an emulator. Under MPI, every call is collective."""
 
-    journal: Journal
+    cache: SolveCache
     start: np.ndarray | None  # of the search for the mode
 
     @property

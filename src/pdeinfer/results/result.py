@@ -21,6 +21,7 @@ from pdeinfer.results.store import folder, groups, netcdf, replacement
 if TYPE_CHECKING:
     from rich.console import Group
 
+    from pdeinfer.engines.execution.checkpoint import Checkpoint
     from pdeinfer.engines.execution.run import Draws
     from pdeinfer.posterior.checks import Check
     from pdeinfer.posterior.posterior import Posterior
@@ -36,6 +37,7 @@ class Result:
 
     def __init__(self, tree: xr.DataTree) -> None:
         self.tree = tree
+        self.checkpoint: Checkpoint | None = None  # of the run, until its result is saved
         self._record: summary.Record = json.loads(tree.attrs["summary"])
 
     @classmethod
@@ -168,7 +170,8 @@ class Result:
         """Write posterior.nc, report.html and summary.json: all of them or none.
 
         Returns the new paths of what was in the way and has been kept: the folder of an earlier result, unless this one
-        is of the same problem and no worse, or a file that pdeinfer did not write.
+        is of the same problem and no worse, or a file that pdeinfer did not write. If the write fails, the draws go
+        into the run's checkpoint; if it succeeds and the run has finished, the checkpoint is removed.
         """
         text = json.dumps(self._record, indent=2, ensure_ascii=False) + "\n"
         writers = {
@@ -177,9 +180,20 @@ class Result:
             SUMMARY: lambda path: path.write_text(text, encoding="utf-8"),
         }
         superseded = replacement.supersedes(self.tree, Path(directory) / TREE)
-        return folder.replace_together(
-            Path(directory), writers, lambda path: superseded if path.name == TREE else _is_ours(path), superseded
-        )
+        try:
+            kept = folder.replace_together(
+                Path(directory), writers, lambda path: superseded if path.name == TREE else _is_ours(path), superseded
+            )
+        except BaseException as error:
+            if self.checkpoint is not None:
+                self.checkpoint.save_deferred()
+                if self.checkpoint.files and isinstance(error, OSError):
+                    place = min(self.checkpoint.files.values())
+                    error.args = (f"{error}, and the work is kept in {place}: make room, and run again to resume",)
+            raise
+        if self.checkpoint is not None and not replacement.is_cut_short(self._record):
+            self.checkpoint.remove()
+        return kept
 
     def __rich__(self) -> Group:
         from pdeinfer.results.report.terminal import render

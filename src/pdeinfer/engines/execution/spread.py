@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from pdeinfer.engines.execution.resume import solve_cache
 from pdeinfer.engines.execution.run import Run
 from pdeinfer.engines.execution.workers import Workers
 from pdeinfer.posterior.model import Constants, ForwardModel, Observables, Traits, Wrapper
 from pdeinfer.posterior.posterior import Posterior
+from pdeinfer.posterior.solve_cache import SolveCache, digest
 
 _MOST_TASKS = 64  # of one batch, whatever the number of workers
 
@@ -17,12 +19,14 @@ def spread(posterior: Posterior, run: Run) -> Posterior:
     """With an executor, it offers predictions and no derivatives."""
     if run.executor is None:
         return posterior
-    return replace(posterior, model=_Spread(posterior.model, Workers(run.executor, posterior.model)))
+    workers = Workers(run.executor, posterior.model)
+    return replace(posterior, model=_Spread(posterior.model, workers, solve_cache(posterior, run)))
 
 
 @dataclass(frozen=True, eq=False)
 class _Spread(Wrapper):
     workers: Workers
+    cache: SolveCache
 
     @property
     def traits(self) -> Traits:
@@ -30,7 +34,17 @@ class _Spread(Wrapper):
 
     def observe(self, latents: np.ndarray, observables: Observables = None, constants: Constants = None) -> np.ndarray:
         pieces = np.array_split(latents, np.clip(len(latents), 1, _MOST_TASKS))
-        return np.concatenate(self.workers.map(_observe, [(piece, observables, constants) for piece in pieces]))
+        if observables is not None or constants:
+            return np.concatenate(self.workers.map(_observe, [(piece, observables, constants) for piece in pieces]))
+        results = [self.cache.entries.get(digest(piece)) for piece in pieces]
+        missing = [number for number, result in enumerate(results) if result is None]
+        for index, predicted in self.workers.as_completed(_observe, [(pieces[number],) for number in missing]):
+            piece = pieces[missing[index]]
+            results[missing[index]] = predicted
+            if len(piece):
+                self.cache.offer_example(piece[0], predicted[0])
+                self.cache.add(digest(piece), predicted)
+        return np.concatenate([result for result in results if result is not None])
 
 
 def _observe(model: ForwardModel, *arguments: Any) -> np.ndarray:

@@ -1,12 +1,16 @@
 """Tasks that share one large argument, on any `concurrent.futures` executor."""
 
-import functools
+import queue
 import threading
-from collections.abc import Callable, Iterable
-from concurrent.futures import Executor, Future, wait
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import BrokenExecutor, Executor, Future
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from pdeinfer.errors import InputError
+from pdeinfer.interrupts import Waiter
 
 _copies = threading.local()
 
@@ -22,22 +26,81 @@ class Workers:
             raise InputError(f"executor: JAX hangs in a forked process; {advice}")
         self.executor, self.in_place = executor, in_place
         self.shared = shared if in_place else _pickled(shared)
+        self._waiter = Waiter()
 
     def map[R](
         self, function: Callable[..., R], arguments: Iterable[tuple[Any, ...]], abandon: Callable[[], bool] = bool
     ) -> list[R]:
         """`function(shared, *each)` for each, in order. Raises `KeyboardInterrupt` once `abandon()` is true."""
-        call = function if self.in_place else functools.partial(_with_own_copy, function)
-        tasks: list[Future[R]] = []
+        results = dict(self.as_completed(function, arguments, abandon))
+        return [results[index] for index in range(len(results))]
+
+    def as_completed[R](
+        self, function: Callable[..., R], arguments: Iterable[tuple[Any, ...]], abandon: Callable[[], bool] = bool
+    ) -> Iterator[tuple[int, R]]:
+        """The index and result of each task as it ends. All that have ended come before any error.
+
+        An error that is not the function's own, whatever the executor calls it, is raised as `BrokenExecutor`.
+        """
+        errors: list[BaseException] = []  # which threads share, so that no more of their tasks start after one
+        call = partial(_outcome, errors, function if self.in_place else partial(_with_own_copy, function))
+        tasks: dict[Future[_Outcome], int] = {}
+        ended: queue.SimpleQueue[Future[_Outcome]] = queue.SimpleQueue()
+        ready: list[Future[_Outcome]] = []
+
+        def poll(seconds: float) -> bool:
+            with suppress(queue.Empty):
+                ready.append(ended.get(timeout=seconds))
+                return True
+            if abandon():
+                raise KeyboardInterrupt
+            if getattr(getattr(self.executor, "_client", None), "status", "") == "closed":  # Dask may end no task
+                raise BrokenExecutor("its client is closed")
+            return False
+
+        error: BaseException | None = None
         try:
-            tasks += (self.executor.submit(call, self.shared, *each) for each in arguments)
-            while wait(tasks, timeout=0.2).not_done:
-                if abandon():
-                    raise KeyboardInterrupt
-            return [task.result() for task in tasks]
+            try:
+                for index, each in enumerate(arguments):
+                    tasks[task := self.executor.submit(call, self.shared, *each)] = index
+                    task.add_done_callback(ended.put)  # `wait` would miss a task that a shutdown cancels
+            except Exception as refusal:
+                error = _broken(refusal)
+            while tasks and (error is None or not ended.empty()):
+                (Waiter() if self.in_place else self._waiter).wait(poll)
+                index = tasks.pop(task := ready.pop())
+                try:
+                    result, failure = task.result()
+                except KeyboardInterrupt:
+                    raise
+                except BaseException as fault:  # asyncio's CancelledError is no Exception
+                    failure = _broken(fault)
+                if failure is None:
+                    yield index, result
+                error = error or failure
         finally:
             for task in tasks:
                 task.cancel()
+        if error is not None:
+            raise error
+
+
+type _Outcome = tuple[Any, BaseException | None]
+
+
+def _outcome(errors: list[BaseException], function: Callable[..., Any], *arguments: Any) -> _Outcome:
+    if errors:
+        return None, errors[0]
+    try:
+        return function(*arguments), None
+    except BaseException as error:
+        error.add_note("".join(traceback.format_tb(error.__traceback__)))  # which pickling drops
+        errors.append(error)
+        return None, error
+
+
+def _broken(error: BaseException) -> BrokenExecutor:
+    return BrokenExecutor(" ".join(str(error).split())[:200] or type(error).__name__)
 
 
 def _pickled(shared: Any) -> bytes:

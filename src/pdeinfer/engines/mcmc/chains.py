@@ -22,12 +22,13 @@ from pdeinfer.engines.execution.run import Draws, Run
 from pdeinfer.engines.execution.workers import Workers
 from pdeinfer.engines.mcmc.record import Record, Stats
 from pdeinfer.engines.mcmc.stopping import Convergence, assess
-from pdeinfer.errors import InferenceError
+from pdeinfer.errors import Halt
 from pdeinfer.interrupts import finishing
 from pdeinfer.posterior.checks import Check
-from pdeinfer.posterior.journal import digest
+from pdeinfer.posterior.model import Opaque
 from pdeinfer.posterior.outputs import Monitor
 from pdeinfer.posterior.posterior import Posterior
+from pdeinfer.posterior.solve_cache import digest
 
 _FIRST_DRAWS, _PILOT_DRAWS = 200, 2000  # a chain: the least, and the most, before the first look
 _REMOTE_SECONDS = 1.0  # what a task for the user's executor should last, to be worth sending
@@ -78,10 +79,12 @@ def chain_count(stated: int | None) -> int:
 def run_chains(name: str, posterior: Posterior, sampler: Sampler, starts: np.ndarray, run: Run) -> Draws:
     """Run one chain from each of `starts` until they converge or must stop."""
     threads = min(cores(), len(starts)) if posterior.model.traits.thread_safe else 1
+    if isinstance(posterior.model, Opaque) and posterior.model.spread is not None:  # the threads only wait
+        threads = len(starts)
     with (
+        finishing() as interrupted,
         ThreadPoolExecutor(threads) as own,
         threadpool_limits(1 if threads > 1 or run.executor else None),
-        finishing() as interrupted,
     ):
         chains = _Chains(
             sampler, Monitor(posterior), starts, run, run.executor or own, interrupted, digest(name, starts)
@@ -93,12 +96,13 @@ def run_chains(name: str, posterior: Posterior, sampler: Sampler, starts: np.nda
             chains.details["stopped_early"] = True
             if not chains.record.made:
                 raise
-        except BrokenExecutor as error:
-            if not chains.record.made:
-                raise InferenceError(f"the executor broke down before the first draw: {error}") from error
+            chains.save()
+        except (BrokenExecutor, Halt) as error:
+            chains.save()
+            if isinstance(error, Halt) or not chains.record.made:
+                raise
             chains.remarks.append(Check("workers", False, f"the executor broke down: {error}", "Run it again."))
             chains.details["stopped_early"] = True
-            chains.save()
         return chains.draws(name)
 
 
@@ -223,7 +227,7 @@ class _Chains:
         return True
 
     def save(self) -> None:
-        if self.run.checkpoint is None or not self.reproducible:
+        if self.run.checkpoint is None or not self.reproducible or not self.record.made:
             return
         record = self.record
         arrays = {"counts": np.array([record.made, record.stride, record.size, len(self.retunings)])}

@@ -1,14 +1,11 @@
 """The course of a run: coarse meshes, the mode, the checks of mesh and Gaussian, the emulator, and its draws."""
 
-import logging
+import math
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from pdeinfer import ranks
 from pdeinfer.engines.big_data import Fitted
-from pdeinfer.engines.execution.checkpoint import Checkpoint
 from pdeinfer.engines.execution.run import Draws, Run
 from pdeinfer.engines.optimise import modes
 from pdeinfer.engines.registry import Engine
@@ -17,14 +14,10 @@ from pdeinfer.engines.surrogates.training import Training
 from pdeinfer.errors import InputError
 from pdeinfer.posterior.gaussian.low_rank import Gaussian
 from pdeinfer.posterior.gaussian.mode import Mode
-from pdeinfer.posterior.journal import Journal
 from pdeinfer.posterior.model import Costly
 from pdeinfer.posterior.posterior import Posterior
 from pdeinfer.problem.settings import EngineSettings
 
-log = logging.getLogger(__name__)
-
-_KEY = "solves"
 _LEAST_SAMPLING = 60.0  # seconds, which are granted even when the time is up, since the solves are paid for
 
 
@@ -42,8 +35,11 @@ def fit(posterior: Posterior, settings: EngineSettings, run: Run, engine: Engine
     assert isinstance(model, Costly)
     if not model.size:
         raise InputError("unknowns: every parameter is a constant, so there is nothing to infer; use pdeinfer simulate")
-    with _checkpointed(model.journal, run.checkpoint):
-        return _study(posterior, settings, _SharedRun(run.seed, run.ess, run.deadline, run.progress), engine)
+    if run.checkpoint is not None:  # the run is the same each time, so with its solves it is soon where it stopped
+        if ranks.is_first():
+            model.cache = run.checkpoint.solves("solves", room=math.inf)
+        model.cache.entries |= ranks.agreed(model.cache.entries)
+    return _study(posterior, settings, _SharedRun(run.seed, run.ess, run.deadline, run.progress), engine)
 
 
 def _study(posterior: Posterior, settings: EngineSettings, run: _SharedRun, engine: Engine) -> Fitted:
@@ -57,7 +53,7 @@ def _study(posterior: Posterior, settings: EngineSettings, run: _SharedRun, engi
     seconds["mesh check"] = time.monotonic() - started - sum(seconds.values())
     training = Training(posterior, mode, gaussian, run)
     if settings.kind in ("map", "laplace"):
-        draws = engine(posterior, settings, run)  # which finds the mode again in the journal
+        draws = engine(posterior, settings, run)  # which finds the mode again in the cache
         reader, found = training.for_reading(draws)
     else:
         reader, draws, found = training.until_true(lambda emulated: _sampled(emulated, settings, run, engine))
@@ -85,26 +81,3 @@ def _continued(posterior: Posterior, settings: EngineSettings, run: Run, *, roug
 def _sampled(emulated: Posterior, settings: EngineSettings, run: _SharedRun, engine: Engine) -> Draws:
     deadline = max(run.deadline, time.monotonic() + _LEAST_SAMPLING)
     return engine(emulated, settings, Run(run.seed, run.ess, deadline, run.progress))
-
-
-@contextmanager
-def _checkpointed(journal: Journal, checkpoint: Checkpoint | None) -> Iterator[None]:
-    """The run is the same each time, so with its solves at hand it is soon back where it stopped."""
-    if checkpoint is not None:
-        kept = ranks.agreed(checkpoint.load(_KEY) if ranks.is_first() else None)
-        journal.entries.update(kept or {})
-    if checkpoint is None or not ranks.is_first():
-        yield
-        return
-
-    def save() -> None:
-        try:
-            checkpoint.save(_KEY, journal.entries)
-        except OSError as error:  # a full disk must not end the run
-            log.warning("the checkpoint could not be written: %s", error)
-
-    journal.written = lambda: save() if checkpoint.due else None
-    try:
-        yield
-    finally:
-        save()

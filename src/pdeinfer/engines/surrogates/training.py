@@ -95,9 +95,9 @@ class Training:
             if not self._may_go_on():
                 break
             self.run.progress(f"teaching the emulator: solve {len(self.model.lessons)}", None)
-            started, known = time.monotonic(), len(self.model.journal.entries)
+            started, known = time.monotonic(), len(self.model.cache.entries)
             errors.append(self.posterior.misfit(latent[None])[0] - self.emulated.misfit(latent[None])[0])
-            if len(self.model.journal.entries) > known:
+            if len(self.model.cache.entries) > known:
                 self._seconds.append(time.monotonic() - started)
             self.model.learn(self.posterior.split(latent)[0])
         self._before, self.emulated = self.emulated, self._emulated()

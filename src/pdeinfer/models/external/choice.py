@@ -32,8 +32,9 @@ def build(
     progress("trying the external model", None)
     box = _black_box(statement, settings)
     latent, answer = _first_success(box, np.random.default_rng(seed))
+    box.known_good = latent
     if isinstance(box, Served):
-        return ServedWithDerivatives(box.plan, box.solver) if box.solver.has_derivatives else box
+        return ServedWithDerivatives(box.plan, box.solver, latent) if box.solver.has_derivatives else box
     returns_jax = any(isinstance(each, jax.Array) for each in jax.tree.leaves(answer))
     if settings.jax or (settings.jax is None and returns_jax):
         traced = Traced(box)
@@ -69,7 +70,7 @@ def _first_success(box: BlackBox, rng: np.random.Generator) -> tuple[np.ndarray,
     first_error = None
     for latent in (np.zeros(box.size), *rng.standard_normal((_TRIALS - 1, box.size))):
         try:
-            answer = box.solver(*box.plan.arguments(latent, box.plan.fitted))
+            answer = box.guarded(box.solver, *box.plan.arguments(latent, box.plan.fitted))
         except (InputError, InferenceError):
             raise
         except Exception as error:

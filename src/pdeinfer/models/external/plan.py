@@ -77,6 +77,25 @@ class Plan:
             )
         return results
 
+    def packed(self, answer: Any, observables: Sequence[Observable]) -> np.ndarray:
+        """The solver's answer as one array: the tables' rows, or a row for each component of a field."""
+        if not self.statement.fields:
+            return np.concatenate([np.zeros(0), *self._tables(answer, np).values()])
+        return np.array(list(self._fields(answer, sum(len(each.points) for each in observables), np).values()))
+
+    def unpacked(self, packed: np.ndarray) -> Any:
+        """An answer that `read` takes."""
+        if not self.statement.fields:
+            return packed
+        rows = iter(packed)
+        return {field: np.column_stack([next(rows) for _ in names]) for field, names in self._components().items()}
+
+    def _components(self) -> dict[str, list[str]]:
+        components: dict[str, list[str]] = {}
+        for each in self.statement.fields:
+            components.setdefault(each.name.partition("[")[0], []).append(each.name)
+        return components
+
     def _known(self, leaf: Any, points: np.ndarray, parameters: Mapping[str, Array]) -> Array:
         domain = self.statement.domain
         coordinates = dict(zip(domain.names, points.T, strict=True))
@@ -100,9 +119,7 @@ class Plan:
         return np.array([rows.get(tuple(point), -1) for point in points], int)
 
     def _fields(self, answer: Any, count: int, xp: Any) -> dict[str, Array]:
-        components: dict[str, list[str]] = {}
-        for each in self.statement.fields:
-            components.setdefault(each.name.partition("[")[0], []).append(each.name)
+        components = self._components()
         answer = _by_name(answer if isinstance(answer, Mapping) else {next(iter(components)): answer}, components)
         given: dict[str, Array] = {}
         for field, names in components.items():

@@ -1,17 +1,17 @@
 """A model behind a UM-Bridge server."""
 
-from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
-from pdeinfer.errors import InferenceError, InputError
+from pdeinfer.errors import InputError
 from pdeinfer.models.external.black_box import BlackBox
 from pdeinfer.models.external.plan import Plan
 from pdeinfer.models.external.umbridge import Client
-from pdeinfer.posterior.model import Constants, Linearization, Observables, Traits
+from pdeinfer.posterior.model import Constants, Linearization, Observables, Product, Traits
 from pdeinfer.problem.settings import ModelSettings
 
 _STEP = 1e-5
@@ -64,11 +64,15 @@ class ServedWithDerivatives(Served):
 
         def forward(changes: np.ndarray) -> np.ndarray:
             if client.supports("ApplyJacobian"):
-                return _each(push, changes, len(rows))
+                return self._each(push, latent, changes, len(rows))
             return changes @ by_gradients().T
 
         def backward(weights: np.ndarray) -> np.ndarray:
-            return _each(pull, weights, self.size) if client.supports("Gradient") else weights @ by_products().T
+            return (
+                self._each(pull, latent, weights, self.size)
+                if client.supports("Gradient")
+                else weights @ by_products().T
+            )
 
         by_gradients = cache(lambda: backward(np.eye(len(rows))))
         by_products = cache(lambda: forward(np.eye(self.size)))
@@ -84,12 +88,10 @@ class ServedWithDerivatives(Served):
     def describe(self) -> dict[str, Any]:
         return super().describe() | {"derivatives": "the server's"}
 
-
-def _each(product: Callable[[np.ndarray], np.ndarray], vectors: np.ndarray, length: int) -> np.ndarray:
-    """NaN if the server fails, which engines count as a failed solve."""
-    try:
-        return np.array([product(vector) for vector in vectors], float).reshape(len(vectors), length)
-    except InferenceError:
-        raise
-    except (OSError, RuntimeError, ValueError, LookupError):
-        return np.full((len(vectors), length), np.nan)
+    def _each(self, product: Product, latent: np.ndarray, vectors: np.ndarray, length: int) -> np.ndarray:
+        """NaN where the server fails, which engines count as a failed solve."""
+        results = np.full((len(vectors), length), np.nan)
+        for result, vector in zip(results, vectors, strict=True):
+            with suppress(OSError):
+                result[:] = self.cache.once(partial(self.guarded, product, vector), product.__name__, latent, vector)
+        return results

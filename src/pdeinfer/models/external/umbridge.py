@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import selectors
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,10 +12,11 @@ from urllib.parse import urlsplit
 import numpy as np
 
 from pdeinfer.errors import InferenceError, InputError
+from pdeinfer.interrupts import Waiter
 from pdeinfer.problem.messages import listing, no_such, shorten
 
 _GREETING_SECONDS = 10
-_MOST_REFUSALS = 20  # in a row, after which the server is taken to be gone
+_TRANSFER_SECONDS = 30  # to connect, or to send the question
 _MOST_BYTES = 200_000_000
 
 
@@ -28,7 +30,7 @@ class Client:
     timeout: float
     unknowns: Sequence[str]
     size: int
-    refusals: int = field(default=0, init=False)
+    waiter: Waiter = field(default_factory=Waiter, init=False)
 
     def __post_init__(self) -> None:
         try:
@@ -49,19 +51,30 @@ class Client:
     def _exchange(self, endpoint: str, body: Mapping[str, Any] | None, timeout: float) -> Any:
         parts = urlsplit(self.url)
         kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
-        connection = kind(parts.netloc, timeout=timeout)
+        connection = kind(parts.netloc, timeout=min(timeout, _TRANSFER_SECONDS))
         try:
             method, content = ("GET", None) if body is None else ("POST", json.dumps(body).encode())
             connection.request(
                 method, f"{parts.path.rstrip('/')}/{endpoint}", content, {"Content-Type": "application/json"}
             )
+            connection.sock.settimeout(timeout)
+            with selectors.DefaultSelector() as selector:
+                selector.register(connection.sock, selectors.EVENT_READ)
+                self.waiter.wait(selector.select, timeout)
             response = connection.getresponse()
             text = response.read(_MOST_BYTES)
+        except TimeoutError:
+            raise TimeoutError(f"no answer in {timeout:g} s, the `timeout` under [model]") from None
+        except (OSError, http.client.HTTPException) as error:
+            raise ConnectionError(str(error)) from None
         finally:
             connection.close()
         if response.status != 200:
-            raise RuntimeError(f"status {response.status}: {text[:300].decode(errors='replace')}")
-        return json.loads(text)
+            raise OSError(f"status {response.status}: {' '.join(text[:300].decode(errors='replace').split())}")
+        try:
+            return json.loads(text)
+        except ValueError:
+            raise ConnectionError("the answer was cut short, or is not JSON") from None
 
     @cached_property
     def info(self) -> dict[str, Any]:
@@ -77,7 +90,7 @@ class Client:
             outputs = list(map(int, self._exchange("OutputSizes", who, self.timeout)["outputSizes"]))
         except InputError:
             raise
-        except (OSError, http.client.HTTPException, RuntimeError, ValueError, LookupError, TypeError) as error:
+        except (OSError, ValueError, LookupError, TypeError) as error:
             raise InferenceError(f"no UM-Bridge server answers at {self.url}: {shorten(error, 200)}") from None
         if sum(inputs) != self.size:
             raise InputError(f"the server's model takes {sum(inputs)} values, but there are {self.size} unknowns")
@@ -90,44 +103,38 @@ class Client:
     def has_derivatives(self) -> bool:
         return self.supports("Gradient") or self.supports("ApplyJacobian")
 
-    def _ask(self, endpoint: str, values: np.ndarray, **keys: Any) -> Any:
+    def _ask(self, endpoint: str, values: np.ndarray, length: int | None = None, **keys: Any) -> np.ndarray:
+        """The output, joined, with NaN for null. A derivative must have `length` values."""
         body = self.info["who"] | {"input": _blocks(values, self.info["inputs"])} | keys
+        answer = self._exchange(endpoint, body, self.timeout)
         try:
-            output = self._exchange(endpoint, body, self.timeout)["output"]
-        except ConnectionRefusedError:
-            self.refusals += 1
-            if self.refusals >= _MOST_REFUSALS:
-                raise InferenceError(f"the UM-Bridge server at {self.url} no longer answers") from None
-            raise
-        self.refusals = 0
+            output = np.hstack([np.array(block, float) for block in answer["output"]])
+        except (TypeError, ValueError, LookupError):
+            raise OSError(f"{endpoint} gave no numbers: {shorten(answer, 200)}") from None
+        if length not in (None, len(output)):
+            raise InputError(f"the server's {endpoint} must give {length} values, not {len(output)}")
         return output
 
     def __call__(self, parameters: Mapping[str, Any]) -> np.ndarray:
-        values = np.hstack([parameters[name] for name in self.unknowns])
-        return np.concatenate([np.array(block, float) for block in self._ask("Evaluate", values)])
+        return self._ask("Evaluate", np.hstack([parameters[name] for name in self.unknowns]))
 
     def push(self, values: np.ndarray, change: np.ndarray) -> np.ndarray:
-        """J v."""
-        changes = _blocks(change, self.info["inputs"])
+        """The Jacobian-vector product J v."""
+        parts = list(enumerate(_blocks(change, self.info["inputs"])))
         return np.hstack(
             [
-                np.sum(
-                    [self._ask("ApplyJacobian", values, outWrt=out, inWrt=i, vec=vec) for i, vec in enumerate(changes)],
-                    0,
-                )
-                for out in range(len(self.info["outputs"]))
+                sum(self._ask("ApplyJacobian", values, length, outWrt=out, inWrt=i, vec=vec) for i, vec in parts)
+                for out, length in enumerate(self.info["outputs"])
             ]
         )
 
     def pull(self, values: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        """J' w."""
-        parts = _blocks(weights, self.info["outputs"])
+        """The vector-Jacobian product J' w."""
+        parts = list(enumerate(_blocks(weights, self.info["outputs"])))
         return np.hstack(
             [
-                np.sum(
-                    [self._ask("Gradient", values, outWrt=out, inWrt=i, sens=sens) for out, sens in enumerate(parts)], 0
-                )
-                for i in range(len(self.info["inputs"]))
+                sum(self._ask("Gradient", values, length, outWrt=out, inWrt=i, sens=sens) for out, sens in parts)
+                for i, length in enumerate(self.info["inputs"])
             ]
         )
 

@@ -10,7 +10,6 @@ from pdeinfer.errors import InferenceError
 from pdeinfer.models.mantle.emulator import Emulator, Lesson
 from pdeinfer.models.mantle.layout import Layout
 from pdeinfer.models.mantle.readout import Readout, Symbols
-from pdeinfer.posterior.journal import Journal
 from pdeinfer.posterior.model import (
     Constants,
     Cost,
@@ -21,6 +20,7 @@ from pdeinfer.posterior.model import (
     Traits,
     observables_of,
 )
+from pdeinfer.posterior.solve_cache import SolveCache
 from pdeinfer.problem.statement import Statement
 
 if TYPE_CHECKING:
@@ -41,7 +41,8 @@ class MantleModel(ForwardModel):
         self.earth = self.symbols.earth
         self.layout = Layout(self.earth)
         self.fitted = Readout(self.symbols, self.layout, observables_of(statement.tables))
-        self.journal, self.lessons = Journal(), list[Lesson]()
+        self.cache = SolveCache()
+        self.lessons = list[Lesson]()
         self.neighbour: MantleModel | None = None  # on another mesh, whose flow starts the first solve
         self.start: np.ndarray | None = None
         self._last: tuple[np.ndarray, Solved] | None = None
@@ -79,7 +80,7 @@ class MantleModel(ForwardModel):
             except SolveError:
                 return np.full(size, np.nan)
 
-        return self.journal.once(attempt, f"{what} {self.refine}", *key)
+        return self.cache.once(attempt, f"{what} {self.refine}", *key)
 
     def readings(self, latents: np.ndarray) -> np.ndarray:
         each = [self._recorded("readings", self.layout.size, lambda at: at.readings, z) for z in latents.astype(float)]
@@ -163,7 +164,7 @@ class MantleModel(ForwardModel):
 
     def _on(self, refine: int) -> "MantleModel":
         other = MantleModel(self.statement, refine, self.tolerance)
-        other.journal = self.journal
+        other.cache = self.cache
         return other
 
     def learn(self, latent: np.ndarray) -> None:

@@ -6,7 +6,7 @@ from typing import Literal, Self
 import numpy as np
 from scipy import linalg
 
-from pdeinfer.errors import InputError
+from pdeinfer.errors import InferenceError, InputError
 from pdeinfer.posterior.gaussian.curvature import leading_eigenpairs
 from pdeinfer.posterior.gaussian.gauss_newton import affords_jacobian
 from pdeinfer.posterior.gaussian.marginal_noise import NoiseFit
@@ -79,6 +79,9 @@ def laplace(posterior: Posterior, mode: Mode, rank: int | None = None, hessian: 
         local, noise = mode.local, posterior.split(mode.latent)[1]
         products = min(_DENSE_PRODUCTS, 3 * rank) if rank else _DENSE_PRODUCTS
         dense = affords_jacobian(posterior, local.linear, products)
+        probe = local.dense(noise).gram if dense else local.linear.vjp(np.ones((1, len(local.linear.value))))
+        if not np.isfinite(probe).all():
+            raise InferenceError("the model's derivatives are not finite where the search for the mode ended")
         if dense and hessian == "gauss-newton":
             values, vectors = local.dense(noise).spectrum()
         else:

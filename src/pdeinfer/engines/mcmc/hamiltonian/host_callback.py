@@ -77,7 +77,7 @@ def _solve(handle: Array, latent: Array) -> np.ndarray:
     if tally.error is None:
         try:
             tally.solve(np.asarray(latent))
-        except Exception as error:  # raised again outside, where it keeps its type
+        except BaseException as error:  # raised again outside, where it keeps its type
             tally.error = error
     if tally.last is None:
         return np.full(len(tally.posterior.noise.observed), np.nan)
@@ -89,9 +89,12 @@ def _adjoint(handle: Array, latent: Array, _: Array, weights: Array) -> np.ndarr
     tally = _tallies[int(handle)]
     if not np.array_equal(tally.latent, latent):
         _solve(handle, latent)
-    if tally.last is None:
-        return np.full(len(latent), np.nan)
-    return np.asarray(tally.last.vjp(np.asarray(weights)[None])[0], float)
+    if tally.last is not None and tally.error is None:
+        try:
+            return np.asarray(tally.last.vjp(np.asarray(weights)[None])[0], float)
+        except BaseException as error:
+            tally.error = error
+    return np.full(len(latent), np.nan)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
