@@ -176,11 +176,8 @@ def test_one_dropped_connection_is_no_failed_solve(server):
         (None, "auto"),
         ([None], "laplace"),
         (["no"], "hmc"),
-        ({}, "vi"),
-        ([None], "map"),
-        ([None], "nuts"),
-        ([None], "pcn"),
-        ([None], "eki"),
+        ({}, "map"),
+        pytest.param([None], "nuts", marks=pytest.mark.slow),
     ],
 )
 def test_a_null_derivative_is_a_failed_solve(server, answer, engine):

@@ -79,7 +79,7 @@ def laplace(posterior: Posterior, mode: Mode, rank: int | None = None, hessian: 
         local, noise = mode.local, posterior.split(mode.latent)[1]
         products = min(_DENSE_PRODUCTS, 3 * rank) if rank else _DENSE_PRODUCTS
         dense = affords_jacobian(posterior, local.linear, products)
-        probe = local.dense(noise).gram if dense else local.linear.vjp(np.ones((1, len(local.linear.value))))
+        probe = local.jacobian if dense else local.linear.vjp(np.ones((1, len(local.linear.value))))
         if not np.isfinite(probe).all():
             raise InferenceError("the model's derivatives are not finite where the search for the mode ended")
         if dense and hessian == "gauss-newton":
