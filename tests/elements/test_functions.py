@@ -6,16 +6,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import special
 
-from pdeinfer.models.elements.matern import Matern
-from pdeinfer.problem.statement import Prior, Unknown
+from pdeinfer.posterior.prior.matern import Matern
+from pdeinfer.problem.statement import Distribution, Unknown
 
 
 def covariance(points, length, nu, angle=0.0, periodic=(), level=0):
     axes = "xyz"[: points.shape[1]]
-    prior = Prior("Matern", {"mean": 0, "sd": 2.0, "length": length, "angle": angle, "nu": nu}, "")
-    field = Matern(Unknown("m", prior, axes=tuple(axes)), dict.fromkeys(axes, (0, 1)), set(periodic), {}, level)
-    root = field.pull(None, field.operator(points, None, ()).T.toarray())
-    return root.T @ root
+    prior = Distribution("Matern", {"mean": 0, "sd": 2.0, "length": length, "angle": angle, "nu": nu}, "")
+    field = Matern.of(
+        Unknown("m", prior, axes=tuple(axes)), np.tile([0.0, 1.0], (len(axes), 1)), set(periodic), {}, level
+    )
+    root = field.vjp(None, field.stencil(points).matrix.toarray())
+    return root @ root.T
 
 
 def matern(offsets, nu):

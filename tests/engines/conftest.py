@@ -11,7 +11,7 @@ from pdeinfer.posterior.likelihood.noise import Noise
 from pdeinfer.posterior.model import ForwardModel, Linearization, Traits
 from pdeinfer.posterior.posterior import Posterior
 from pdeinfer.posterior.pytree import PyTree
-from pdeinfer.problem.statement import Axis, Domain, Prior, Statement, Table, Unknown
+from pdeinfer.problem.statement import Axis, Distribution, Domain, Statement, Table, Unknown
 from pdeinfer.symbolic.expression import Field
 
 
@@ -63,7 +63,7 @@ def make_posterior(matrix, observed, sd, *, bend=0.0, squares=None, edge=np.inf,
     """The first latents are named unknowns: a, b and c with standard normal priors, unless `priors` are given."""
     matrix, observed = np.asarray(matrix, float), np.asarray(observed, float)
     rows, size = matrix.shape
-    priors = priors or dict.fromkeys("abc"[:size], Prior("Normal", {"mean": 0.0, "sd": 1.0}, "Normal(0, 1)"))
+    priors = priors or dict.fromkeys("abc"[:size], Distribution("Normal", {"mean": 0.0, "sd": 1.0}, "Normal(0, 1)"))
     noise, sd = ("independent", None) if sd is None else ("known", np.full(rows, sd, float))
     table = Table("y", "u", Field("u"), np.linspace(0, 1, rows)[:, None], observed, noise, sd)
     statement = Statement(

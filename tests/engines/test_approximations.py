@@ -12,7 +12,7 @@ from pdeinfer.engines.optimise import map as map_engine
 from pdeinfer.errors import InputError
 from pdeinfer.posterior.adam import Adam
 from pdeinfer.problem.settings import EngineSettings
-from pdeinfer.problem.statement import Prior
+from pdeinfer.problem.statement import Distribution
 
 APPROXIMATIONS = {
     "laplace": (laplace, {}),
@@ -75,9 +75,9 @@ def test_a_linear_model_is_trusted_with_the_exact_moments_and_evidence(toy, name
 @pytest.mark.parametrize("name", [*APPROXIMATIONS, vi])
 def test_without_data_each_prior_comes_back_under_its_own_name(toy, name):
     priors = {
-        "b": Prior("Normal", {"mean": 3.0, "sd": 0.1}, ""),
-        "a": Prior("LogNormal", {"mu": -2.0, "sigma": 0.5}, ""),
-        "c": Prior("Uniform", {"low": 1.0, "high": 4.0}, ""),
+        "b": Distribution("Normal", {"mean": 3.0, "sd": 0.1}, ""),
+        "a": Distribution("LogNormal", {"mu": -2.0, "sigma": 0.5}, ""),
+        "c": Distribution("Uniform", {"low": 1.0, "high": 4.0}, ""),
     }
     posterior = toy.posterior(np.zeros((0, 5)), [], 1.0, priors=priors)
     draws = run(name, posterior, ess=2000)

@@ -14,7 +14,7 @@ from pdeinfer.posterior.gaussian.low_rank import laplace
 from pdeinfer.posterior.gaussian.mode import find_mode
 from pdeinfer.posterior.model import Observable
 from pdeinfer.problem.settings import EngineSettings
-from pdeinfer.problem.statement import Prior
+from pdeinfer.problem.statement import Distribution
 from pdeinfer.symbolic.expression import Field
 
 
@@ -102,7 +102,7 @@ def test_pcn_accepts_no_less_as_latents_are_added(toy):
 
 @pytest.mark.parametrize("engine", [auto, pcn])
 def test_without_data_the_prior_comes_back(toy, engine):
-    priors = {"k": Prior("Normal", {"mean": 3.0, "sd": 0.1}, "")}
+    priors = {"k": Distribution("Normal", {"mean": 3.0, "sd": 0.1}, "")}
     posterior = toy.posterior(np.zeros((0, 2)), [], 1.0, priors=priors, model=toy.BlackBox)
     values = posterior.scalars(run(engine, posterior).latents)["k"]
     assert (values.mean(), values.std()) == pytest.approx((3.0, 0.1), abs=0.01)

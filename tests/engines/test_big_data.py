@@ -18,7 +18,7 @@ from pdeinfer.posterior.likelihood.noise import Noise
 from pdeinfer.posterior.minibatches import Batched
 from pdeinfer.posterior.model import Observable
 from pdeinfer.problem.settings import EngineSettings
-from pdeinfer.problem.statement import Axis, Domain, Errors, Prior, Statement, Table
+from pdeinfer.problem.statement import Axis, Distribution, Domain, Errors, Statement, Table
 from pdeinfer.symbolic.expression import Field
 
 ROWS = compression.LONG + 1000
@@ -50,7 +50,7 @@ def test_the_compressed_likelihood_of_a_quadratic_is_exact_for_any_layout(axes, 
         layout, points
     )
     sd = rng.uniform(0.1, 10, ROWS) if known else None
-    errors = Errors(None if known else Prior("LogNormal", {"mu": 0.0, "sigma": 1.0}, ""))
+    errors = Errors(None if known else Distribution("LogNormal", {"mu": 0.0, "sigma": 1.0}, ""))
     table = Table(
         "y", "u", Field("u"), points, rng.standard_normal(ROWS), "known" if known else "independent", sd, errors=errors
     )
@@ -116,7 +116,9 @@ def test_auto_meets_student_errors_in_minibatches_and_earns_trust():
 
 
 def test_without_data_sgmcmc_returns_the_prior(toy):
-    posterior = toy.posterior(np.zeros((0, 2)), [], 1.0, priors={"k": Prior("Normal", {"mean": 3.0, "sd": 0.1}, "")})
+    posterior = toy.posterior(
+        np.zeros((0, 2)), [], 1.0, priors={"k": Distribution("Normal", {"mean": 3.0, "sd": 0.1}, "")}
+    )
     values = posterior.scalars(sgmcmc.run(posterior, EngineSettings(), Run(ess=1000)).latents)["k"]
     assert (values.mean(), values.std()) == pytest.approx((3.0, 0.1), abs=0.01)
 

@@ -1,23 +1,27 @@
 """`ForwardModel`, which every model is, and the further abilities that one may have.
 
 A model's latent vector has a standard normal prior. The scalar unknowns come first, in the order of the statement;
-the model's own coefficients follow. Noise parameters are not the model's business. A failed solve gives NaN.
+unknown functions and the model's own coefficients follow.
+Noise parameters are not the model's business. A failed solve gives NaN.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from enum import IntEnum
-from functools import cache
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from functools import cache, cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
 from pdeinfer.posterior.checks import Check
 from pdeinfer.posterior.solve_cache import SolveCache
 from pdeinfer.problem.statement import Side, Table
+from pdeinfer.symbolic.algebra import Array as Array
 from pdeinfer.symbolic.expression import Expression
 
-type Array = Any  # NumPy's, JAX's, or a tracer
+if TYPE_CHECKING:
+    from pdeinfer.posterior.prior.prior import Prior
+
 type Product = Callable[[np.ndarray], np.ndarray]  # a linear map that takes and gives one vector a row
 type Constants = Mapping[str, float] | None  # in place of the stated ones
 type Observables = Sequence[Observable] | None  # None stands for the rows of all fitted tables
@@ -93,7 +97,12 @@ class Traits:
 
 
 class ForwardModel:
-    """A map from latents to the values of expressions in the fields. Subclasses define the first three members."""
+    """A map from latents to the values of expressions in the fields. Subclasses define the first four members."""
+
+    @cached_property  # so that a subclass may assign it
+    def prior(self) -> "Prior":
+        """The map from the first latents to the scalar unknowns and the unknown functions."""
+        raise NotImplementedError
 
     @property
     def traits(self) -> Traits:
@@ -151,6 +160,10 @@ class Wrapper(ForwardModel):
     """The same model, without its further abilities. Subclasses change one thing about it."""
 
     model: ForwardModel
+
+    @cached_property
+    def prior(self) -> "Prior":
+        return self.model.prior
 
     @property
     def traits(self) -> Traits:

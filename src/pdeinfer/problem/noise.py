@@ -15,7 +15,7 @@ from pdeinfer.problem.language.scope import Scope
 from pdeinfer.problem.messages import at, listing, no_such
 from pdeinfer.problem.priors import SCALAR_FAMILIES, is_positive, log_normal, require_covariance, scalar_prior
 from pdeinfer.problem.series import along_axis, scatter, spacing, thins_out
-from pdeinfer.problem.statement import Errors, Prior, Statement, Table, Unknown
+from pdeinfer.problem.statement import Distribution, Errors, Statement, Table, Unknown
 from pdeinfer.problem.tables.matrix import read_matrix
 from pdeinfer.problem.units import PURE, Unit, parse_unit
 
@@ -98,11 +98,11 @@ def _series(table: Table, keys: NoiseKeys, scope: Scope) -> Errors:
     return Errors(along=along, along_unit=axis.unit)
 
 
-def noise_parameter(value: float | str, unit: Unit, scope: Scope) -> float | Prior:
+def noise_parameter(value: float | str, unit: Unit, scope: Scope) -> float | Distribution:
     if isinstance(value, str) and value.strip()[:1].isupper() and "(" in value:
         prior = scalar_prior(value, unit, scope)
         if not is_positive(prior):
-            positive = [name for name in SCALAR_FAMILIES if is_positive(Prior(name, {}, ""))]
+            positive = [name for name in SCALAR_FAMILIES if is_positive(Distribution(name, {}, ""))]
             raise InputError(f"this prior allows negative values; use one of {listing(positive)}")
         return prior
     number, stated = amount(value, scope)
@@ -112,11 +112,11 @@ def noise_parameter(value: float | str, unit: Unit, scope: Scope) -> float | Pri
     return float(number)
 
 
-def _defaults(table: Table, rows: np.ndarray, offset: bool) -> dict[str, float | Prior]:
+def _defaults(table: Table, rows: np.ndarray, offset: bool) -> dict[str, float | Distribution]:
     values = table.value[rows]
     spread = float(values.std()) if np.ptp(values) else float(np.abs(values).max()) or 1.0
     level = log_normal(spread / 10, 10)
-    defaults: dict[str, float | Prior] = {"offset": log_normal(spread / 10, 5)} if offset else {}
+    defaults: dict[str, float | Distribution] = {"offset": log_normal(spread / 10, 5)} if offset else {}
     if table.sd is None and table.noise in ("independent", "correlated", "student"):
         defaults["sd"] = level
     if table.noise == "student":
@@ -145,7 +145,7 @@ def _covariance(given: object, table: Table, files: Files) -> np.ndarray:
     return matrix
 
 
-def parameters_of(table: Table) -> dict[str, float | np.ndarray | Prior]:
+def parameters_of(table: Table) -> dict[str, float | np.ndarray | Distribution]:
     """Each parameter that the table's noise has: its known value, or its prior."""
     found = {name: value for name in _NAMES if (value := getattr(table.errors, name)) is not None}
     if table.errors.power is not None:
@@ -165,7 +165,7 @@ def noise_unknowns(statement: Statement) -> tuple[list[Unknown], dict[str, dict[
     for table in (*statement.tables, *statement.held_out):
         if table.name in links:
             continue
-        priors = {name: each for name, each in parameters_of(table).items() if isinstance(each, Prior)}
+        priors = {name: each for name, each in parameters_of(table).items() if isinstance(each, Distribution)}
         alike = [
             links[other.name]
             for other in statement.tables

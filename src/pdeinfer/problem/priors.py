@@ -11,7 +11,7 @@ from pdeinfer.problem import limits
 from pdeinfer.problem.language.scope import Scope
 from pdeinfer.problem.language.syntax import Node, parse
 from pdeinfer.problem.messages import at, listing, no_such, shorten
-from pdeinfer.problem.statement import Axis, Prior
+from pdeinfer.problem.statement import Axis, Distribution
 from pdeinfer.problem.units import PURE, Unit, parse_unit
 
 # The parameters of each family, in the order in which they may be given without names.
@@ -85,12 +85,12 @@ def _per_item(node: Node, count: int, name: str) -> Sequence[Node]:
     return node.children if node.kind == "list" else [node] * count
 
 
-def scalar_prior(text: str, unit: Unit, scope: Scope, node: Node | None = None) -> Prior:
+def scalar_prior(text: str, unit: Unit, scope: Scope, node: Node | None = None) -> Distribution:
     node = node or parse(text)
     family = _call(node, list(SCALAR_FAMILIES))
     given = _arguments(node, SCALAR_FAMILIES[family], ("median", "factor") if family == "LogNormal" else ())
     values = {name: _number(scope, text, each, name, unit) for name, each in given.items()}
-    return Prior(family, _canonical(family, values), text)
+    return Distribution(family, _canonical(family, values), text)
 
 
 def _canonical(family: str, values: dict[str, float]) -> dict[str, float]:
@@ -115,17 +115,17 @@ def _canonical(family: str, values: dict[str, float]) -> dict[str, float]:
     return values
 
 
-def log_normal(median: float, factor: float) -> Prior:
+def log_normal(median: float, factor: float) -> Distribution:
     parameters = {"mu": math.log(median), "sigma": math.log(factor)}
-    return Prior("LogNormal", parameters, f"LogNormal(median={median:.3g}, factor={factor:.3g})")
+    return Distribution("LogNormal", parameters, f"LogNormal(median={median:.3g}, factor={factor:.3g})")
 
 
-def is_positive(prior: Prior) -> bool:
+def is_positive(prior: Distribution) -> bool:
     two_sided = prior.family in ("Normal", "StudentT", "Laplace", "Cauchy")
     return not two_sided and prior.parameters.get("low", 0) >= 0
 
 
-def joint_priors(text: str, names: Sequence[str], units: Sequence[Unit], scope: Scope) -> list[Prior]:
+def joint_priors(text: str, names: Sequence[str], units: Sequence[Unit], scope: Scope) -> list[Distribution]:
     """Each name's marginal prior. `corr` is the correlation of their normal scores."""
     node, count = parse(text), len(names)
     family = _call(node, ["MultivariateNormal", "Normal", "LogNormal"])
@@ -143,7 +143,7 @@ def joint_priors(text: str, names: Sequence[str], units: Sequence[Unit], scope: 
         values = {n: _number(scope, text, _per_item(v, count, n)[index], n, unit) for n, v in given.items()}
         values |= {"sd": float(sd[index])} if key == "cov" else {}
         weights = dict(zip(names, mixing[index].tolist(), strict=True))
-        priors.append(Prior(family, _canonical(family, values), text, weights))
+        priors.append(Distribution(family, _canonical(family, values), text, weights))
     return priors
 
 
@@ -171,10 +171,10 @@ def require_covariance(matrix: np.ndarray, name: str) -> None:
     raise InputError(f"{name} must be positive definite")
 
 
-def function_prior(text: str, unit: Unit, axes: Sequence[Axis], scope: Scope) -> Prior:
+def function_prior(text: str, unit: Unit, axes: Sequence[Axis], scope: Scope) -> Distribution:
     node = parse(text)
     build = _matern if node.text == "Matern" else _cells
-    return Prior(node.text, build(text, node, unit, axes, scope), text)
+    return Distribution(node.text, build(text, node, unit, axes, scope), text)
 
 
 def _matern(text: str, node: Node, unit: Unit, axes: Sequence[Axis], scope: Scope) -> Mapping[str, Any]:
@@ -221,7 +221,7 @@ def _cells(text: str, node: Node, unit: Unit, axes: Sequence[Axis], scope: Scope
     return {"prior": prior, "regions": tuple(names)}
 
 
-def distribution(prior: Prior) -> Any:
+def distribution(prior: Distribution) -> Any:
     """A scalar prior as a frozen SciPy distribution."""
     from scipy import stats
 

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pdeinfer.mesh.mesh import Mesh
-from pdeinfer.symbolic.expression import Expression
+from pdeinfer.symbolic.binding import Binding
+from pdeinfer.symbolic.expression import Expression, Normal
 from pdeinfer.symbolic.inputs import Input
 
 if TYPE_CHECKING:
@@ -64,7 +65,7 @@ class Quantity:
 
 
 @dataclass(frozen=True)
-class Prior:
+class Distribution:
     """A distribution, with its parameters under their canonical names and in the unknown's own unit.
 
     Normal: mean, sd. LogNormal: mu, sigma. The other scalar families are listed in `priors`.
@@ -84,7 +85,7 @@ class Prior:
 @dataclass(frozen=True)
 class Unknown:
     name: str
-    prior: Prior
+    prior: Distribution
     unit: str | None = None
     axes: tuple[str, ...] = ()  # the coordinates that an unknown function depends on
 
@@ -93,14 +94,14 @@ class Unknown:
 class Errors:
     """The parameters of a table's noise: each a known number, a prior, or None where the noise has no such part."""
 
-    sd: float | Prior | None = None  # of the white part, unless the table gives one for each row
-    excess: float | Prior | None = None  # a model error without correlation, added to the sd in quadrature
-    fraction: float | Prior | None = None  # of the prediction, added to the sd in quadrature
+    sd: float | Distribution | None = None  # of the white part, unless the table gives one for each row
+    excess: float | Distribution | None = None  # a model error without correlation, added to the sd in quadrature
+    fraction: float | Distribution | None = None  # of the prediction, added to the sd in quadrature
     power: float | None = None  # to which the prediction is raised first, if not 1
-    dof: float | Prior | None = None  # Student's degrees of freedom
-    model_error: float | Prior | None = None  # the sd of the part that is correlated along each series
-    length: float | Prior | None = None  # over which that correlation falls to 1/e
-    offset: float | Prior | None = None  # the sd of a constant added to each sensor's rows
+    dof: float | Distribution | None = None  # Student's degrees of freedom
+    model_error: float | Distribution | None = None  # the sd of the part that is correlated along each series
+    length: float | Distribution | None = None  # over which that correlation falls to 1/e
+    offset: float | Distribution | None = None  # the sd of a constant added to each sensor's rows
     covariance: np.ndarray | None = None
     along: int | None = None  # the column of `points` that orders each series; None if no sensor has a series
     along_unit: str | None = None  # of `length`
@@ -144,3 +145,30 @@ class Statement:
     notes: tuple[str, ...] = ()  # what the user should know about how the input was read
     integrals: tuple[str, ...] = ()  # fields that are one number each, and are predicted unasked
     earth: "Earth | None" = None
+
+    def measured_at(self, axis: str) -> np.ndarray:
+        """Return one coordinate of all rows, fitted or held out."""
+        column = self.domain.names.index(axis)
+        return np.concatenate([np.zeros(0), *(table.points[:, column] for table in (*self.tables, *self.held_out))])
+
+    @property
+    def spans(self) -> dict[str, tuple[float, float]]:
+        """The ends of each axis; an infinite one ends at twice the farthest datum."""
+        spans = {}
+        for axis in self.domain.axes:
+            high = axis.high
+            if np.isinf(high):
+                farthest = self.measured_at(axis.name).max(initial=axis.low)
+                high = max(2 * farthest, axis.low + 2 * (farthest - axis.low))
+                high = high if high > axis.low else axis.low + 1
+            spans[axis.name] = float(axis.low), float(high)
+        return spans
+
+    def bind(self, points: np.ndarray, side: Side | None = None) -> Binding:
+        """Return the constants, coordinates, inputs and, on a mesh's `side`, normals at `points` (count, axes)."""
+        names, mesh = self.domain.names, self.domain.mesh
+        normals = {}
+        if mesh is not None and side is not None:
+            outward = mesh.normals_at(points[:, : mesh.dimension], mesh.boundaries[side.name])
+            normals = dict(zip(map(Normal, names), outward.T, strict=False))
+        return Binding(dict(zip(names, points.T, strict=True)), self.constants, self.inputs, normals)

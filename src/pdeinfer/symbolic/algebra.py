@@ -9,6 +9,8 @@ import numpy as np
 
 from pdeinfer.symbolic.expression import Call, Expression, Number
 
+type Array = Any  # NumPy's, JAX's, or a tracer
+
 ZERO, ONE = Number(0.0), Number(1.0)
 
 _OPERATORS: dict[str, Callable[..., Any]] = {

@@ -9,15 +9,14 @@ import numpy as np
 from pdeinfer.mesh import simplex
 from pdeinfer.models.elements.correction import Corrected
 from pdeinfer.models.elements.discretisation.resolution import Resolution
-from pdeinfer.models.elements.form.breakpoints import spans
 from pdeinfer.models.elements.interpolant import Region
-from pdeinfer.models.elements.matern import Matern
 from pdeinfer.models.elements.model import Elements
 from pdeinfer.posterior.gaussian.low_rank import Gaussian, laplace
 from pdeinfer.posterior.gaussian.mode import Mode, find_mode
 from pdeinfer.posterior.likelihood.noise import Noise
 from pdeinfer.posterior.model import Observable
 from pdeinfer.posterior.posterior import Posterior
+from pdeinfer.posterior.prior.matern import Matern
 from pdeinfer.problem.statement import Statement
 
 SAFETY = 1.5  # the error over the difference, if one refinement gains no more than a factor of three
@@ -82,7 +81,7 @@ class Fit:
     @cached_property
     def watched(self) -> tuple[list[str], np.ndarray]:
         """The unknowns as linear functions of the latent vector: scores, and values of the stated Matern fields."""
-        parameters, size = self.model.parameters, self.posterior.size
+        parameters, size = self.model.prior, self.posterior.size
         names = [*parameters.names, *self.posterior.noise.names]
         rows = [np.eye(len(parameters.names), size), np.eye(self.posterior.noise.size, size, self.model.size)]
         if self.posterior.unknowns.mixing is not None:
@@ -91,7 +90,7 @@ class Fit:
             function, part = parameters.functions[unknown.name], parameters.slices[unknown.name]
             if isinstance(function, Matern):
                 points = _probes(function.bounds, _FUNCTION_PROBES)
-                own = function.pull(points, function.operator(points, points, ()).T.toarray()).T
+                own = function.vjp(points, function.stencil(points).matrix.toarray())
             else:
                 own = np.eye(min(function.size, _MOST_CELLS), function.size)
             rows.append(np.pad(own, ((0, 0), (part.start, size - part.stop))))
@@ -115,13 +114,13 @@ class Fit:
         """The mode, with functions as rough as they are in a draw."""
         if self.correction:
             return self.correction.region.centre
-        scalars = len(self.model.parameters.names)
+        scalars = len(self.model.prior.names)
         return np.concatenate([self.mode.latent[:scalars], self._draw[scalars:]])
 
     @cached_property
     def _field_probes(self) -> np.ndarray:
         model = self.model
-        points = _probes(np.array(list(spans(model.statement).values())), _FIELD_PROBES)
+        points = _probes(np.array(list(model.statement.spans.values())), _FIELD_PROBES)
         if mesh := model.statement.domain.mesh:  # just outside it, polynomials of two orders would part ways
             points[:, : len(model.axes)] = simplex.scattered(mesh.simplices(), _FIELD_PROBES)
         return points
@@ -237,4 +236,4 @@ class Fit:
 
     def start_for(self, other: Elements) -> np.ndarray:
         coefficients, noise = self.posterior.split(self.mode.latent)
-        return np.concatenate([other.parameters.adopt(self.model.parameters, coefficients[:, None])[:, 0], noise])
+        return np.concatenate([other.prior.adopt(self.model.prior, coefficients), noise])

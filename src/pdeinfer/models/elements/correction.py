@@ -1,6 +1,7 @@
 """A fine discretisation at the cost of a coarse one: their difference hardly varies over a narrow posterior."""
 
 from dataclasses import astuple, dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from pdeinfer.models.elements.interpolant import Region
 from pdeinfer.models.elements.model import Elements
 from pdeinfer.posterior.checks import Check
 from pdeinfer.posterior.model import Constants, ForwardModel, Linearization, Observables, Traits, key_of
+from pdeinfer.posterior.prior.prior import Prior
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +25,10 @@ class Corrected(ForwardModel):
     @property
     def traits(self) -> Traits:
         return self.coarse.traits
+
+    @cached_property
+    def prior(self) -> Prior:
+        return self.coarse.prior
 
     @property
     def size(self) -> int:

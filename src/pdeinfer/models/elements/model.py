@@ -24,11 +24,10 @@ from pdeinfer.models.elements.discretisation.resolution import (
     time_steps,
 )
 from pdeinfer.models.elements.discretisation.spaces import Box, Unstructured
-from pdeinfer.models.elements.form.breakpoints import measured_at
 from pdeinfer.models.elements.form.structure import fields_in
 from pdeinfer.models.elements.form.weak import Form
 from pdeinfer.models.elements.interpolant import Interpolant, Region
-from pdeinfer.models.elements.parameters import Parameters, Variables
+from pdeinfer.models.elements.parameters import Variables, as_variables
 from pdeinfer.models.elements.solvers.adjoint import Sensitivity
 from pdeinfer.models.elements.solvers.batches import in_columns, lanes_for
 from pdeinfer.models.elements.solvers.forward import solve
@@ -36,6 +35,7 @@ from pdeinfer.models.elements.solvers.system import Equations, Reading, System
 from pdeinfer.models.elements.solvers.tape import can_march
 from pdeinfer.posterior.checks import Check
 from pdeinfer.posterior.model import Constants, ForwardModel, Linearization, Observable, Observables, Product, Traits
+from pdeinfer.posterior.prior.prior import Prior
 from pdeinfer.problem.settings.elements import ElementsSettings
 
 # By the number of space axes.
@@ -98,13 +98,13 @@ class Elements(ForwardModel):
         return self.nodal_values > MOST_DOFS[len(self.axes)] or self.nodal_values * self.timeline.size > MOST_VALUES
 
     @cached_property
-    def parameters(self) -> Parameters:
+    def prior(self) -> Prior:
         stated = stated_cells(self.form, self.settings)
-        return Parameters(self.statement, self.mesh, stated, self.resolution.functions)
+        return Prior.of(self.statement, self.mesh, stated, self.resolution.functions)
 
     @property
     def size(self) -> int:
-        return self.parameters.size
+        return self.prior.size
 
     @cached_property
     def assembly(self) -> Assembly:
@@ -119,17 +119,17 @@ class Elements(ForwardModel):
 
     @cached_property
     def whole(self) -> System:
-        return System(self.assembly, self.timeline, self.parameters)
+        return System(self.assembly, self.timeline, self.prior)
 
     @cached_property
     def fitted(self) -> System:
         """Ends with the last fitted row."""
-        if self.timeline.steady or not len(measured_at(self.statement, "t")):
+        if self.timeline.steady or not len(self.statement.measured_at("t")):
             return self.whole
         shorter = self.timeline.until(
             max((table.points[:, -1].max() for table in self.statement.tables), default=np.inf)
         )
-        return self.whole if shorter is self.timeline else System(self.assembly, shorter, self.parameters)
+        return self.whole if shorter is self.timeline else System(self.assembly, shorter, self.prior)
 
     @cached_property
     def tables(self) -> list[Reading]:
@@ -148,7 +148,7 @@ class Elements(ForwardModel):
     def _region(self) -> Region | None:
         if self.centre is None or self.axes_of_region is None:
             return None
-        return Region(self.centre, self.axes_of_region, self.parameters.natural)
+        return Region(self.centre, self.axes_of_region, self.prior.natural)
 
     @cached_property
     def _anchor(self) -> np.ndarray | None:
@@ -159,7 +159,7 @@ class Elements(ForwardModel):
         return state if np.isfinite(state).all() else None
 
     def _equations(self, system: System, columns: np.ndarray) -> Equations:
-        return Equations(system, self.parameters.values(columns), columns.shape[1])
+        return Equations(system, as_variables(self.prior, self.prior.flat(columns.T)), columns.shape[1])
 
     def trajectory(self, latent: np.ndarray) -> np.ndarray:
         """(stages, dofs)"""
@@ -319,9 +319,7 @@ class Elements(ForwardModel):
         if self._interpolants and (interpolant := self._interpolants.get(tuple(self.tables))):
             described["solves interpolated near the mode"] = len(interpolant.coefficients)
         for function in statement.functions:
-            described[function.name] = (
-                f"{function.prior.text}, {self.parameters.functions[function.name].size} coefficients"
-            )
+            described[function.name] = f"{function.prior.text}, {self.prior.functions[function.name].size} coefficients"
         return described
 
     def state(self) -> dict[str, np.ndarray]:

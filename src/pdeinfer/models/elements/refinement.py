@@ -11,11 +11,11 @@ from pdeinfer.mesh.mesh import Mesh
 from pdeinfer.models.elements.accuracy import SAFETY, Error, Fit
 from pdeinfer.models.elements.discretisation.resolution import Resolution
 from pdeinfer.models.elements.interpolant import MOST_LATENTS, RADIUS
-from pdeinfer.models.elements.matern import Matern
 from pdeinfer.models.elements.model import FEW_DRAWS, Elements
 from pdeinfer.posterior.checks import Check
 from pdeinfer.posterior.likelihood.noise import Noise
 from pdeinfer.posterior.model import ForwardModel
+from pdeinfer.posterior.prior.matern import Matern
 from pdeinfer.problem.statement import Statement
 from pdeinfer.progress import Progress
 
@@ -62,7 +62,7 @@ def _cheap(model: Elements, times: int = 1) -> bool:
 
 
 def _correctable(model: Elements) -> bool:
-    has_grid = any(isinstance(each, Matern) for each in model.parameters.functions.values())
+    has_grid = any(isinstance(each, Matern) for each in model.prior.functions.values())
     return model.rows > 0 and 0 < model.size <= MOST_LATENTS and not has_grid and not _cheap(model)
 
 
@@ -93,11 +93,11 @@ def require_solvable(model: Elements) -> None:
     failed = np.flatnonzero(~np.isfinite(trajectory).all(axis=1))
     if not len(failed):
         return
-    stage, parameters = failed[0], model.parameters
+    stage, parameters = failed[0], model.prior
     where = "" if model.timeline.steady else f" at t = {model.timeline.times[stage]:.4g}"
     if stage:
         where += f", just after {_peak(model, trajectory[stage - 1])}"
-    medians = zip(parameters.names, next(iter(parameters.values(latent[:, None]).values())).ravel(), strict=True)
+    medians = parameters.scalars.values(latent).items()
     values = ", ".join(f"{name} = {value:.4g}" for name, value in medians) or "the unknowns at their priors' medians"
     cause = "are singular or undefined" if model.form.is_linear else "have no solution that Newton's method can find"
     raise InferenceError(
@@ -247,7 +247,7 @@ class Refinement:
 
     def _refine_functions(self) -> bool:
         model = self.fit.model
-        if not model.rows or not any(isinstance(each, Matern) for each in model.parameters.functions.values()):
+        if not model.rows or not any(isinstance(each, Matern) for each in model.prior.functions.values()):
             return False
         other = self._finer(model, "functions")
         try:

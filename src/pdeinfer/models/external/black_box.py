@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from pdeinfer.errors import Disconnected, InferenceError, InputError
 from pdeinfer.models.external.plan import Plan
 from pdeinfer.posterior.checks import Check
 from pdeinfer.posterior.model import Constants, Cost, ForwardModel, Observable, Observables, Traits
+from pdeinfer.posterior.prior.prior import Prior
 from pdeinfer.posterior.solve_cache import SolveCache, digest
 from pdeinfer.problem.messages import shorten
 
@@ -35,6 +37,10 @@ class BlackBox(ForwardModel):
     runs: int = field(default=0, init=False)
     failures: int = field(default=0, init=False)
     first_failure: str = field(default="", init=False)
+
+    @cached_property
+    def prior(self) -> Prior:
+        return self.plan.prior
 
     @property
     def size(self) -> int:
@@ -62,7 +68,7 @@ class BlackBox(ForwardModel):
             self.runs += 1
             self.failures += bool(failure)
             if failure and not self.first_failure:
-                place = ", ".join(f"{name} = {value:.4g}" for name, value in self.plan.unknowns.values(latent).items())
+                place = ", ".join(f"{name} = {value:.4g}" for name, value in self.prior.scalars.values(latent).items())
                 self.first_failure = f"at {place}: {failure}"
         return results
 

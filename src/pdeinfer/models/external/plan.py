@@ -4,7 +4,6 @@ With `fields`, it is called as solver(parameters, points) and gives the fields a
 as solver(parameters) and gives a prediction for each row of the tables, held out or not.
 """
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,40 +11,32 @@ import numpy as np
 
 from pdeinfer.errors import InputError
 from pdeinfer.posterior.model import Array, Constants, Observable, observables_of
-from pdeinfer.posterior.prior.scalars import Unknowns
-from pdeinfer.posterior.prior.transforms import Transform, namespace
+from pdeinfer.posterior.prior.prior import Prior
+from pdeinfer.posterior.prior.transforms import namespace
 from pdeinfer.problem.messages import listing
-from pdeinfer.problem.statement import Statement, Unknown
+from pdeinfer.problem.statement import Statement
 from pdeinfer.symbolic import calculus
-from pdeinfer.symbolic.expression import Coordinate, Field, Function, Leaf, Normal
-from pdeinfer.symbolic.inputs import interpolate
+from pdeinfer.symbolic.expression import Field, Normal
 
 
 class Plan:
     def __init__(self, statement: Statement) -> None:
-        self.statement, self.unknowns = statement, Unknowns.of(statement)
+        self.statement = statement
+        self.prior = Prior.of(statement)
+        self.size = self.prior.size
         self.fitted = observables_of(statement.tables)
-        self.cells: dict[str, tuple[Unknown, Transform, slice]] = {}
-        self.size = self.unknowns.size
-        for unknown in statement.functions:
-            given = unknown.prior.parameters
-            latents = slice(self.size, self.size + math.prod(given["shape"]))
-            self.cells[unknown.name], self.size = (unknown, Transform.of(given["prior"]), latents), latents.stop
         self.rows = dict.fromkeys(statement.table_names, 0)
         for table in (*statement.tables, *statement.held_out):
             self.rows[table.name] = self.rows.get(table.name, 0) + len(table.value)
 
-    def values(self, latent: Array) -> dict[str, Array]:
-        """The unknowns in the order of the latents: scalars, then each function's cells."""
-        return self.unknowns.values(latent) | {name: cell(latent[own]) for name, (_, cell, own) in self.cells.items()}
-
     def arguments(
         self, latent: Array, observables: Sequence[Observable], constants: Constants = None
     ) -> tuple[Any, ...]:
-        values = self.values(latent)
+        """Return what the solver is called with."""
+        scalars = self.prior.scalars.values(latent)
         if namespace(latent) is np:
-            values = {name: value if name in self.cells else float(value) for name, value in values.items()}
-        parameters = {**self.statement.constants, **(constants or {}), **values}
+            scalars = {name: float(value) for name, value in scalars.items()}
+        parameters = {**self.statement.constants, **(constants or {}), **scalars, **self.prior.coefficients(latent)}
         if not self.statement.fields:
             return (parameters,)
         names = self.statement.domain.names
@@ -59,22 +50,18 @@ class Plan:
         xp = namespace(latent)
         ends = np.cumsum([0, *(len(observable.points) for observable in observables)])
         given = self._fields(answer, ends[-1], xp) if self.statement.fields else self._tables(answer, xp)
-        parameters = {**self.statement.constants, **(constants or {}), **self.values(latent)}
-        results = []
-        for observable, start in zip(observables, ends, strict=False):
-
-            def lookup(leaf: Leaf, points: np.ndarray = observable.points, start: int = start) -> Array:
+        prior, results = self.prior.with_constants(constants), []
+        for (expression, points, _), start in zip(observables, ends, strict=False):
+            fields = {}
+            for leaf in calculus.leaves(expression):
                 if isinstance(leaf, Normal) or (isinstance(leaf, Field) and leaf.axes):
                     raise InputError("an external model gives values, and no derivatives")
-                if not isinstance(leaf, Field):
-                    return self._known(leaf, points, parameters)
-                if self.statement.fields:
-                    return given[leaf.name][start : start + len(points)]
-                return xp.append(given[leaf.name], np.nan)[self._rows_at(leaf.name, points)]
-
-            results.append(
-                xp.broadcast_to(calculus.evaluate(observable.expression, lookup, xp), len(observable.points))
-            )
+                if isinstance(leaf, Field) and self.statement.fields:
+                    fields[leaf] = given[leaf.name][start : start + len(points)]
+                elif isinstance(leaf, Field):
+                    fields[leaf] = xp.append(given[leaf.name], np.nan)[self._rows_at(leaf.name, points)]
+            binding = prior.bind(self.statement, latent, expression, points).with_symbols(fields)
+            results.append(xp.broadcast_to(binding.evaluate(expression, xp), len(points)))
         return results
 
     def packed(self, answer: Any, observables: Sequence[Observable]) -> np.ndarray:
@@ -95,19 +82,6 @@ class Plan:
         for each in self.statement.fields:
             components.setdefault(each.name.partition("[")[0], []).append(each.name)
         return components
-
-    def _known(self, leaf: Any, points: np.ndarray, parameters: Mapping[str, Array]) -> Array:
-        domain = self.statement.domain
-        coordinates = dict(zip(domain.names, points.T, strict=True))
-        if not isinstance(leaf, Function):
-            return (coordinates if isinstance(leaf, Coordinate) else parameters)[leaf.name]
-        if leaf.name in self.statement.inputs:
-            return interpolate(self.statement.inputs[leaf.name], leaf.axes, coordinates)
-        unknown = self.cells[leaf.name][0]
-        axes, shape = [axis for axis in domain.axes if axis.name in unknown.axes], unknown.prior.parameters["shape"]
-        places = [n * (coordinates[a.name] - a.low) // (a.high - a.low) for a, n in zip(axes, shape, strict=True)]
-        cell = np.ravel_multi_index([place.astype(int) for place in places], shape, mode="clip", order="F")
-        return 0.0 if leaf.axes else parameters[leaf.name][cell]
 
     def _rows_at(self, name: str, points: np.ndarray) -> np.ndarray:
         """The table's rows at these points; -1 where it has none."""

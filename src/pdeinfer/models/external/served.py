@@ -14,8 +14,6 @@ from pdeinfer.models.external.umbridge import Client
 from pdeinfer.posterior.model import Constants, Linearization, Observables, Product, Traits
 from pdeinfer.problem.settings import ModelSettings
 
-_STEP = 1e-5
-
 
 @dataclass(eq=False)
 class Served(BlackBox):
@@ -27,7 +25,7 @@ class Served(BlackBox):
             raise InputError(
                 "fields: a UM-Bridge model predicts the tables' rows, not fields; leave out fields and observe"
             )
-        names = [*plan.unknowns.names, *plan.cells]
+        names = [*plan.prior.names, *plan.prior.functions]
         return Served(
             plan, Client(settings.url or "", settings.name, settings.config or {}, settings.timeout, names, plan.size)
         )
@@ -51,16 +49,13 @@ class ServedWithDerivatives(Served):
     def linearize(self, latent: np.ndarray, observables: Observables = None) -> Linearization:
         if observables is not None:
             return super().linearize(latent, observables)
-        client, values, rows = self.solver, self._flat(latent), self._fitted_rows()
-        steps = _STEP * np.eye(self.size)
-        # The priors' transforms are smooth and cost nothing beside a call to the server.
-        slopes = np.array([self._flat(latent + step) - self._flat(latent - step) for step in steps]) / (2 * _STEP)
+        client, values, rows = self.solver, self.prior.flat(latent), self._fitted_rows()
 
         def push(change: np.ndarray) -> np.ndarray:
-            return client.push(values, change @ slopes)[rows]
+            return client.push(values, self.prior.jvp(latent, change))[rows]
 
         def pull(weights: np.ndarray) -> np.ndarray:
-            return slopes @ client.pull(values, np.bincount(rows, weights, sum(self.plan.rows.values())))
+            return self.prior.vjp(latent, client.pull(values, np.bincount(rows, weights, sum(self.plan.rows.values()))))
 
         def forward(changes: np.ndarray) -> np.ndarray:
             if client.supports("ApplyJacobian"):
@@ -77,9 +72,6 @@ class ServedWithDerivatives(Served):
         by_gradients = cache(lambda: backward(np.eye(len(rows))))
         by_products = cache(lambda: forward(np.eye(self.size)))
         return Linearization(self.observe(latent[None])[0], forward, backward)
-
-    def _flat(self, latent: np.ndarray) -> np.ndarray:
-        return np.hstack(list(self.plan.values(latent).values()))
 
     def _fitted_rows(self) -> np.ndarray:
         starts = dict(zip(self.plan.rows, np.cumsum([0, *self.plan.rows.values()]), strict=False))

@@ -1,6 +1,6 @@
 """A solver that JAX can trace: compiled, batched and differentiated."""
 
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import jax
@@ -19,6 +19,7 @@ from pdeinfer.posterior.model import (
     Traits,
     key_of,
 )
+from pdeinfer.posterior.prior.prior import Prior
 from pdeinfer.posterior.pytree import PyTree
 
 _BATCH = 64
@@ -28,6 +29,10 @@ class Traced(PyTree, ForwardModel):
     """The solver in `box`, under `jit` and `vmap`."""
 
     box: BlackBox = static()
+
+    @cached_property
+    def prior(self) -> Prior:
+        return self.box.prior
 
     @property
     def size(self) -> int:

@@ -22,6 +22,7 @@ from pdeinfer.posterior.model import (
     Product,
     Traits,
 )
+from pdeinfer.posterior.prior.prior import Prior
 
 if TYPE_CHECKING:
     from pdeinfer.models.mantle.model import MantleModel
@@ -61,6 +62,10 @@ class Emulator(ForwardModel):
     def restored(model: "MantleModel", state: Mapping[str, np.ndarray]) -> "Emulator":
         kriging = Kriging(state["latents"], state["metric"], float(state["roughness"][0]))
         return Emulator(model, kriging, state["readings"], state["tangents"])
+
+    @cached_property
+    def prior(self) -> Prior:
+        return self.model.prior
 
     @property
     def size(self) -> int:

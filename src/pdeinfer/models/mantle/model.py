@@ -39,6 +39,7 @@ class MantleModel(ForwardModel):
         self.statement, self.refine, self.tolerance = statement, refine, tolerance
         self.symbols = Symbols(statement, constants)
         self.earth = self.symbols.earth
+        self.prior = self.symbols.prior
         self.layout = Layout(self.earth)
         self.fitted = Readout(self.symbols, self.layout, observables_of(statement.tables))
         self.cache = SolveCache()
@@ -99,7 +100,7 @@ class MantleModel(ForwardModel):
 
     @property
     def size(self) -> int:
-        return self.symbols.unknowns.size
+        return self.prior.size
 
     def readout(self, observables: Observables, constants: Constants = None) -> Readout:
         """Return the map from the flow's readings to the observables."""

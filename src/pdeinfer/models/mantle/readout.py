@@ -1,7 +1,6 @@
 """From latents to the flow's parameters, and from its readings to any expression that a user asks for."""
 
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,37 +8,45 @@ from scipy import sparse
 
 from pdeinfer.models.mantle.layout import Layout
 from pdeinfer.posterior.model import Array, Constants, Observable
-from pdeinfer.posterior.prior.scalars import Unknowns
+from pdeinfer.posterior.prior.prior import Prior
 from pdeinfer.problem.statement import Statement
 from pdeinfer.symbolic import calculus
-from pdeinfer.symbolic.expression import Field
+from pdeinfer.symbolic.binding import Binding
+from pdeinfer.symbolic.expression import Expression, Field, Parameter
 
-_NUDGE = 1e-5
+_LARGEST_LOGARITHM = 300
 
 
 class Symbols:
+    """The flow's parameters, which are expressions in the constants and the unknowns."""
+
     def __init__(self, statement: Statement, constants: Constants = None) -> None:
         assert statement.earth is not None
-        self.statement, self.earth, self.unknowns = statement, statement.earth, Unknowns.of(statement)
-        self.constants = {**statement.constants, **(constants or {})}
-
-    def values(self, latents: Array) -> dict[str, Any]:
-        """Constants, and unknowns as columns (count, 1)."""
-        return self.constants | {name: each[:, None] for name, each in self.unknowns.values(latents).items()}
+        self.statement = statement
+        self.earth = statement.earth
+        self.prior = Prior.of(statement).with_constants(constants)
 
     def parameters(self, latents: np.ndarray) -> np.ndarray:
-        """(count, parameters), in their usual units."""
-        symbols = self.values(latents)
-        values = calculus.evaluate_all(list(self.earth.parameters.values()), lambda leaf: symbols[leaf.name])
+        """Return the parameters (count, parameters), in their usual units."""
+        values = calculus.evaluate_all(list(self.earth.parameters.values()), Binding({}, self.prior(latents), {}))
         return np.hstack([np.broadcast_to(each, (len(latents), 1)) for each in values], dtype=float)
 
     def log_slopes(self, latent: np.ndarray) -> np.ndarray:
-        """(latent, parameters)."""
-        return _differences(np.log(self.parameters(_around(latent))))
+        """Return the derivatives of the parameters' logarithms, (latent, parameters)."""
+        binding = Binding({}, self.prior(latent), {})
+        by_unknowns = np.vstack([self.by_unknowns(each, binding, 1) for each in self.earth.parameters.values()])
+        return self.prior.vjp(latent, by_unknowns).T / self.parameters(latent[None])
+
+    def by_unknowns(self, expression: Expression, binding: Binding, points: int) -> np.ndarray:
+        """Return an expression's partial derivatives in the unknowns' values, (points, unknowns)."""
+        slopes = np.zeros((points, len(self.prior.names)))
+        for index, name in enumerate(self.prior.names):
+            slopes[:, index] = binding.evaluate(calculus.differentiate(expression, Parameter(name)))
+        return slopes
 
 
 class Readout:
-    """Requests, as functions of the few combinations of readings that they need: `readings @ picking`."""
+    """Observables, as functions of the few combinations of readings that they need: `readings @ picking`."""
 
     def __init__(self, symbols: Symbols, layout: Layout, observables: Sequence[Observable]) -> None:
         self.symbols, self.layout, self.observables = symbols, layout, observables
@@ -53,46 +60,36 @@ class Readout:
                     self._slices[-1][leaf] = slice(count, count := count + len(observable.points))
         self.picking = sparse.vstack(blocks, format="csr").T
 
-    def values(self, latents: Array, picked: Array, xp: Any = np) -> list[Array]:
-        """One array (count, points) for each observable."""
-        symbols, axes, values = self.symbols.values(latents), self.symbols.statement.domain.names, []
-        for observable, slices in zip(self.observables, self._slices, strict=True):
-            known = symbols | dict(zip(axes, observable.points.T, strict=True))
-            for leaf, part in slices.items():
-                known[leaf.name] = (
-                    xp.exp(picked[:, part].clip(max=300)) if self.layout.is_logarithmic(leaf.name) else picked[:, part]
-                )
-            value = calculus.evaluate(observable.expression, lambda leaf, known=known: known[leaf.name], xp)  # type: ignore[misc]
-            values.append(xp.broadcast_to(value, (len(latents), len(observable.points))))
-        return values
-
     def rows(self, latents: Array, picked: Array, xp: Any = np) -> Array:
-        return xp.hstack([xp.empty((len(latents), 0)), *self.values(latents, picked, xp)])
+        """Return the observables' values (count, rows), from what is picked (count, picks)."""
+        values = [
+            xp.broadcast_to(binding.evaluate(observable.expression, xp), (len(latents), len(observable.points)))
+            for observable, _, binding in self._bound(latents, picked, xp)
+        ]
+        return xp.hstack([xp.empty((len(latents), 0)), *values])
 
     def slopes(self, latent: np.ndarray, picked: np.ndarray) -> tuple[np.ndarray, sparse.csr_array]:
-        """The partial derivatives of the rows: by the latents (latent, rows), and by what is picked (picks, rows)."""
-        by_latent = _differences(self.rows(_around(latent), picked[None]))
-        row, leaf = self._places
-        # A row needs each field at its own point alone, so one nudge serves all points.
-        steps = _NUDGE * np.maximum(np.abs(picked), 1e-3)
-        nudges = steps * (leaf == np.arange(leaf.max(initial=-1) + 1)[:, None])
-        above, below = (self.rows(np.tile(latent, (len(nudges), 1)), picked + sign * nudges) for sign in (1, -1))
-        entries = (above - below)[leaf, row] / (2 * steps), (np.arange(len(picked)), row)
-        return by_latent, sparse.csr_array(entries, (len(picked), by_latent.shape[1]))
+        """Return the rows' partial derivatives by the latents (latent, rows), and by what is picked (picks, rows)."""
+        by_unknowns, first = [np.zeros((0, len(latent)))], 0
+        entries, rows = np.zeros(len(picked)), np.zeros(len(picked), int)  # each pick enters one row
+        for (expression, points, _), slices, binding in self._bound(latent, picked, np):
+            by_unknowns.append(self.symbols.by_unknowns(expression, binding, len(points)))
+            for leaf, part in slices.items():
+                inner = binding(leaf) if self.layout.is_logarithmic(leaf.name) else 1.0
+                entries[part] = inner * binding.evaluate(calculus.differentiate(expression, leaf))
+                rows[part] = first + np.arange(len(points))
+            first += len(points)
+        by_picks = sparse.csr_array((entries, (np.arange(len(picked)), rows)), (len(picked), first))
+        return self.symbols.prior.vjp(latent, np.vstack(by_unknowns)).T, by_picks
 
-    @cached_property
-    def _places(self) -> np.ndarray:
-        """For each pick, its row, and which of its observable's fields it is."""
-        places, first = [np.zeros((2, 0), int)], 0
+    def _bound(
+        self, latents: Array, picked: Array, xp: Any
+    ) -> Iterator[tuple[Observable, dict[Field, slice], Binding]]:
+        parameters = self.symbols.prior(latents)
         for observable, slices in zip(self.observables, self._slices, strict=True):
-            rows, first = first + np.arange(len(observable.points)), first + len(observable.points)
-            places += [np.stack([rows, np.full_like(rows, number)]) for number in range(len(slices))]
-        return np.hstack(places)
-
-
-def _around(latent: np.ndarray) -> np.ndarray:
-    return latent + _NUDGE * np.vstack([np.eye(len(latent)), -np.eye(len(latent))])
-
-
-def _differences(around: np.ndarray) -> np.ndarray:
-    return np.subtract(*np.split(around, 2)) / (2 * _NUDGE)
+            fields = {leaf: picked[..., part] for leaf, part in slices.items()}
+            for leaf in slices:
+                if self.layout.is_logarithmic(leaf.name):
+                    fields[leaf] = xp.exp(fields[leaf].clip(max=_LARGEST_LOGARITHM))
+            binding = self.symbols.statement.bind(observable.points)
+            yield observable, slices, binding.with_parameters(parameters).with_symbols(fields)

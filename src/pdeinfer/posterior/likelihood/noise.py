@@ -13,7 +13,7 @@ from pdeinfer.posterior.model import Array
 from pdeinfer.posterior.prior.transforms import Transform, namespace
 from pdeinfer.posterior.pytree import PyTree
 from pdeinfer.problem.noise import noise_unknowns, parameters_of
-from pdeinfer.problem.statement import Prior, Statement, Table
+from pdeinfer.problem.statement import Distribution, Statement, Table
 
 type Links = tuple[tuple[str, int], ...]  # a parameter's name in `Errors`, and the latent that gives its value
 
@@ -60,7 +60,9 @@ class Noise(PyTree):
         links, blocks, start = dict(self.links), [], 0
         for table in tables:
             parameters = parameters_of(table)
-            known = {name: np.asarray(each, float) for name, each in parameters.items() if not isinstance(each, Prior)}
+            known = {
+                name: np.asarray(each, float) for name, each in parameters.items() if not isinstance(each, Distribution)
+            }
             inferred = tuple(link for link in links.get(table.name, ()) if link[0] not in known)
             if len(known) + len(inferred) < len(parameters):
                 raise InputError(f"the noise of the table {table.name} is not among this problem's unknowns")

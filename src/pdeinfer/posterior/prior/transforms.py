@@ -9,12 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree import static
 
-from pdeinfer.posterior.model import Array
 from pdeinfer.posterior.pytree import PyTree
-from pdeinfer.problem.statement import Prior
+from pdeinfer.problem.statement import Distribution
+from pdeinfer.symbolic.algebra import Array
 
 _SCORES = np.linspace(-8, 8, 513)
 _STEP = float(_SCORES[1] - _SCORES[0])
+_LINK_DERIVATIVES = {
+    "exp": lambda x: (np.exp(x), np.exp(x)),
+    "sinh": lambda x: (np.cosh(x), np.sinh(x)),
+    "expit": lambda x: (0.25 / np.cosh(x / 2) ** 2, -0.25 * np.tanh(x / 2) / np.cosh(x / 2) ** 2),
+}
 
 
 def namespace(*arrays: Any) -> Any:
@@ -23,6 +28,7 @@ def namespace(*arrays: Any) -> Any:
 
 
 def special(xp: Any) -> Any:
+    """Return the special functions that go with NumPy or jax.numpy."""
     return importlib.import_module("scipy.special" if xp is np else "jax.scipy.special")
 
 
@@ -39,7 +45,8 @@ class Transform(PyTree):
     exponential: bool = static()
 
     @staticmethod
-    def of(prior: Prior) -> "Transform":
+    def of(prior: Distribution) -> "Transform":
+        """Return the map to a scalar distribution."""
         given, knots = prior.parameters, None
         match prior.family:
             case "Normal":
@@ -68,6 +75,26 @@ class Transform(PyTree):
         value = xp.asarray(self.shift, dtype) + xp.asarray(self.scale, dtype) * inner
         return xp.exp(value) if self.exponential else value
 
+    def derivative(self, score: np.ndarray) -> np.ndarray:
+        """Return the exact derivative of the value in the score."""
+        first = self.scale * self._inner_derivatives(score)[0]
+        return self(score) * first if self.exponential else first
+
+    def second_derivative(self, score: np.ndarray) -> np.ndarray:
+        """Return the exact second derivative of the value in the score."""
+        first, second = (self.scale * each for each in self._inner_derivatives(score))
+        return self(score) * (second + first**2) if self.exponential else second
+
+    def _inner_derivatives(self, score: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        if self.inner == "identity":
+            return np.ones_like(score), np.zeros_like(score)
+        if self.inner == "ndtr":
+            density = np.exp(-(score**2) / 2) / math.sqrt(2 * math.pi)
+            return density, -score * density
+        linked, slope, curvature = (_spline(self.knots, score, np, order) for order in range(3))
+        first, second = _LINK_DERIVATIVES[self.inner](linked)
+        return first * slope, second * slope**2 + first * curvature
+
     def inverse(self, value: Array) -> np.ndarray:
         """The score of a value; not finite outside the prior's support."""
         with np.errstate(all="ignore"):
@@ -87,19 +114,24 @@ def _unlinked(link: str, value: np.ndarray) -> np.ndarray:
     return {"exp": np.log, "sinh": np.arcsinh, "expit": special(np).logit}[link](value)
 
 
-def _spline(knots: Array, score: Array, xp: Any) -> Array:
-    """Cubic Hermite interpolation, continued as a straight line."""
+def _spline(knots: Array, score: Array, xp: Any, order: int = 0) -> Array:
+    """Cubic Hermite interpolation, continued as a straight line, or its derivative of this order."""
     inside = xp.where(xp.abs(score) <= 8, score, xp.where(score > 0, 8, -8).astype(knots.dtype))
     position = (inside + 8) / _STEP
     cell = xp.minimum(xp.floor(position), len(_SCORES) - 2)
     t, index = position - cell, cell.astype(int)
     low, rise = knots[0][index], knots[0][index + 1] - knots[0][index]
     first, last = knots[1][index] * _STEP, knots[1][index + 1] * _STEP
-    cubic = low + t * (first + t * (3 * rise - 2 * first - last + t * (first + last - 2 * rise)))
+    square, cube = 3 * rise - 2 * first - last, first + last - 2 * rise
+    if order == 2:
+        return (score == inside) * (2 * square + 6 * t * cube) / _STEP**2
+    if order == 1:
+        return (first + t * (2 * square + 3 * t * cube)) / _STEP
+    cubic = low + t * (first + t * (square + t * cube))
     return cubic + (score - inside) * xp.where(score > 0, knots[1][-1], knots[1][0])
 
 
-def _tabulated(prior: Prior) -> tuple[float, float, str, np.ndarray]:
+def _tabulated(prior: Distribution) -> tuple[float, float, str, np.ndarray]:
     """JAX has no quantile function for most families, so SciPy's is tabulated on a scale where it is nearly linear."""
     from scipy.interpolate import PchipInterpolator
 

@@ -18,7 +18,7 @@ from pdeinfer.problem.messages import at
 from pdeinfer.problem.noise import noise_parameter
 from pdeinfer.problem.priors import log_normal
 from pdeinfer.problem.settings.mantle import PlatesKeys, SitesKeys
-from pdeinfer.problem.statement import Errors, Prior, Table
+from pdeinfer.problem.statement import Distribution, Errors, Table
 from pdeinfer.problem.units import magnitude, parse_unit
 from pdeinfer.symbolic.expression import Call, Field
 
@@ -54,7 +54,7 @@ def _tables(earth: Earth, scope: Scope, files: Files) -> Iterator[Held]:
             yield table, np.array([region.holdout])
 
 
-def _plates(plates: Plates, keys: PlatesKeys, error: float | Prior) -> Held:
+def _plates(plates: Plates, keys: PlatesKeys, error: float | Distribution) -> Held:
     motions = [motion for motion in plates.motions if motion.plate != plates.fixed]
     if not motions:
         raise InputError(f"no plate in the model is as wide as least_width, {plates.least_width:g} km")
@@ -64,7 +64,7 @@ def _plates(plates: Plates, keys: PlatesKeys, error: float | Prior) -> Held:
     return replace(table, errors=Errors(excess=error)), np.isin(names, keys.holdout)
 
 
-def _sites(earth: Earth, keys: SitesKeys, error: float | Prior, files: Files) -> Iterator[Held]:
+def _sites(earth: Earth, keys: SitesKeys, error: float | Distribution, files: Files) -> Iterator[Held]:
     """Of sites on a section's circle, the velocity along it."""
     numbers = {"lon": "", "lat": ""} | dict.fromkeys(("ve", "vn", "sigma_e", "sigma_n"), "mm/yr")
     sites, geometry = read_columns("sites", keys, numbers, [], files), earth.geometry
@@ -99,7 +99,7 @@ def with_model_error(table: Table, geometry: Geometry, held: np.ndarray) -> Tabl
     return table if held.all() else _in_patches(table, geometry, level)
 
 
-def _in_patches(table: Table, geometry: Geometry, error: float | Prior) -> Table:
+def _in_patches(table: Table, geometry: Geometry, error: float | Distribution) -> Table:
     """Neighbouring rows share part of their error, so that a dense network does not count as many independent ones."""
     centres = even_places(int(4 * np.pi * (RADIUS / PATCH) ** 2))
     patches = (geometry.places(table.points) @ centres.T).argmax(axis=1)

@@ -47,15 +47,6 @@ def evaluate(
 def _directly(
     posterior: Posterior, latents: np.ndarray, observable: Observable, constants: Mapping[str, float]
 ) -> np.ndarray:
-    statement = posterior.statement
-    symbols = {
-        **statement.constants,
-        **constants,
-        **{
-            name: values[:, None]
-            for name, values in posterior.scalars(latents).items()
-            if name in posterior.unknowns.names
-        },
-        **dict(zip(statement.domain.names, observable.points.T, strict=True)),
-    }
-    return calculus.evaluate(observable.expression, lambda leaf: symbols[leaf.name])
+    scalars = posterior.unknowns.values(latents[:, None])
+    binding = posterior.statement.bind(observable.points).with_parameters({**constants, **scalars})
+    return binding.evaluate(observable.expression)

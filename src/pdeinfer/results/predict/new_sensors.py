@@ -14,7 +14,7 @@ from pdeinfer.posterior.likelihood.noise import Noise
 from pdeinfer.posterior.model import Observable
 from pdeinfer.posterior.posterior import Posterior
 from pdeinfer.problem.series import series
-from pdeinfer.problem.statement import Prior, Table
+from pdeinfer.problem.statement import Distribution, Table
 from pdeinfer.symbolic.calculus import differentiate, expand, leaves
 from pdeinfer.symbolic.expression import Expression, Field, Number
 
@@ -54,7 +54,7 @@ class NewSensors:
 def _freedom(noise: Noise, table: Table, fitted: Sequence[Table]) -> np.ndarray:
     """For each row of a new sensor, the number of fitted sensors that inform its model error; else 0."""
     freedom = np.zeros(len(table.value))
-    if not fitted or not isinstance(table.errors.model_error, Prior):
+    if not fitted or not isinstance(table.errors.model_error, Distribution):
         return freedom
     latents = {name: dict(own).get("model_error") for name, own in noise.links}
     sources = [other for other in fitted if latents[other.name] == latents[table.name]]
@@ -80,7 +80,7 @@ def with_model_error(
     """
     fitted, noise = posterior.statement.tables, posterior.noise
     for table in fitted:
-        if isinstance(table.errors.model_error, Prior) and (
+        if isinstance(table.errors.model_error, Distribution) and (
             factor := _multiple(observable.expression, table.expression)
         ):
             break

@@ -18,8 +18,7 @@ from pdeinfer.problem.settings.simulate import SimulateSettings
 from pdeinfer.problem.units import magnitude
 from pdeinfer.progress import Progress
 from pdeinfer.symbolic import calculus
-from pdeinfer.symbolic.expression import Expression, Field, Function, Number, Parameter
-from pdeinfer.symbolic.inputs import interpolate
+from pdeinfer.symbolic.expression import Expression, Field, Function, Normal, Number, Parameter
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,20 +96,17 @@ class Truth:
         return values
 
     def by_formula(self, expression: Expression, points: np.ndarray) -> np.ndarray:
-        statement = self.problem.statement
-        coordinates = dict(zip(statement.domain.names, points.T, strict=True))
-        symbols = {**statement.constants, **self.scalars, **coordinates}
-
-        def lookup(leaf: Any) -> Any:
-            if not isinstance(leaf, Field | Function | Parameter) and getattr(leaf, "name", None) not in coordinates:
-                raise InputError("on a mesh, dn needs a forward solve: leave the fields out of simulate.truth")
-            if isinstance(leaf, Function) and leaf.name in statement.inputs:
-                return interpolate(statement.inputs[leaf.name], leaf.axes, coordinates)
-            if leaf.name not in symbols:
-                raise InputError(f"simulate.truth: give {leaf.name} too, as an expression")
-            return symbols[leaf.name]
-
-        return np.broadcast_to(calculus.evaluate(calculus.substitute(expression, self.formulas), lookup), len(points))
+        expression = calculus.substitute(expression, self.formulas)
+        binding = self.problem.statement.bind(points).with_parameters(self.scalars)
+        try:
+            return np.broadcast_to(binding.evaluate(expression), len(points))
+        except KeyError as error:
+            (leaf,) = error.args
+            if isinstance(leaf, Normal):
+                raise InputError(
+                    "on a mesh, dn needs a forward solve: leave the fields out of simulate.truth"
+                ) from None
+            raise InputError(f"simulate.truth: give {leaf.name} too, as an expression") from None
 
     @cached_property
     def _solver(self) -> tuple[ForwardModel, np.ndarray, dict[Any, Expression]]:
@@ -122,8 +118,8 @@ class Truth:
             from pdeinfer.models.mantle.model import MantleModel
 
             mantle = MantleModel(self.problem.statement, self.settings.refine)
-            if not np.isfinite(latent := mantle.symbols.unknowns.latent(self.scalars)).all():
-                name = mantle.symbols.unknowns.names[np.isfinite(latent).argmin()]
+            if not np.isfinite(latent := mantle.prior.scalars.latent(self.scalars)).all():
+                name = mantle.prior.scalars.names[np.isfinite(latent).argmin()]
                 raise InputError(f"simulate.truth.{name}: its prior rules this value out")
             return mantle, latent, {}
         if self.problem.model.kind == "external":

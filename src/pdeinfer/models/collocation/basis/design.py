@@ -9,8 +9,9 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 import numpy as np
 from jax.tree import static
 
-from pdeinfer.models.collocation.basis.sites import Jets, Parameters, Site, joined
+from pdeinfer.models.collocation.basis.sites import Jets, Site, joined
 from pdeinfer.posterior.model import Array
+from pdeinfer.posterior.prior.prior import Prior
 from pdeinfer.posterior.prior.transforms import namespace
 from pdeinfer.posterior.pytree import PyTree
 from pdeinfer.symbolic.calculus import leaves
@@ -93,12 +94,12 @@ class Tangent:
 
     design: Design
     jets: Sequence[Jets]
-    parameters: Parameters
+    prior: Prior
     latent: Array
 
     @cached_property
     def value(self) -> Array:
-        return self.design.values(self.jets, self.parameters(self.latent))
+        return self.design.values(self.jets, self.prior(self.latent))
 
     @cached_property
     def offset(self) -> np.ndarray:
@@ -111,14 +112,16 @@ class Tangent:
     @cached_property
     def by_unknowns(self) -> Array:
         """The Jacobian in the unknowns' latents."""
-        blocks = [
-            np.array([slopes.get(leaf, np.zeros(len(site.points))) for leaf in self._unknowns])
-            for site, by_expression in zip(self.design.sites, self._slopes, strict=True)
-            for slopes in by_expression
-        ]
-        if not blocks or not self._unknowns:
-            return np.zeros((self.design.rows, len(self._unknowns)))
-        return joined(blocks).T @ self.parameters.slopes(self.latent)
+        by_values, start = np.zeros((self.design.rows, self.prior.width)), 0
+        for site, by_expression in zip(self.design.sites, self._slopes, strict=True):
+            for slopes in by_expression:
+                block = by_values[start : (start := start + len(site.points))]
+                for index, leaf in enumerate(self._unknowns):
+                    block[:, index] = slopes.get(leaf, 0.0)
+                for leaf, stencil in zip(site.functions, site.stencils, strict=True):
+                    if leaf in slopes:
+                        block[:, self.prior.value_slices[leaf.name]] += slopes[leaf][:, None] * stencil.matrix.toarray()
+        return self.prior.vjp(self.latent, by_values)
 
     @cached_property
     def matrix(self) -> Array:
@@ -154,13 +157,13 @@ class Tangent:
 
     @cached_property
     def _unknowns(self) -> list[Leaf]:
-        return [Parameter(name) for name in self.parameters.unknowns.names]
+        return [Parameter(name) for name in self.prior.names]
 
     @cached_property
     def _slopes(self) -> list[list[dict[Leaf, Array]]]:
-        parameters = self.parameters(self.latent)
+        parameters = self.prior(self.latent)
         pairs = zip(self.design.sites, self.jets, strict=True)
-        return [site.slopes(jets, parameters, [*site.fields, *self._unknowns]) for site, jets in pairs]
+        return [site.slopes(jets, parameters, [*site.fields, *site.functions, *self._unknowns]) for site, jets in pairs]
 
     def _blocks(self) -> Iterator[tuple[slice, list[tuple[Field, Array, Column]], Jets]]:
         """Each expression's rows, the fields in it with their slopes and columns, and its site's jets."""

@@ -9,7 +9,7 @@ from jax.tree import static
 
 from pdeinfer.models.collocation.basis.design import Basis, Design, Slopes, Tangent
 from pdeinfer.models.collocation.basis.reading import Host, Reader
-from pdeinfer.models.collocation.basis.sites import Parameters, observable_sites, table_sites
+from pdeinfer.models.collocation.basis.sites import observable_sites, prior_of, table_sites
 from pdeinfer.posterior.checks import Check
 from pdeinfer.posterior.model import (
     Array,
@@ -21,6 +21,7 @@ from pdeinfer.posterior.model import (
     Observables,
     Traits,
 )
+from pdeinfer.posterior.prior.prior import Prior
 from pdeinfer.posterior.pytree import PyTree
 from pdeinfer.problem.statement import Statement
 
@@ -29,14 +30,14 @@ class Linear(PyTree):
     """Predictions from fields that are affine in the latents after the unknowns'."""
 
     design: Design
-    parameters: Parameters
+    prior: Prior
 
     def forward(self, latent: Array) -> Array:
-        return self.design(latent[..., self.parameters.size :], self.parameters(latent))
+        return self.design(latent[..., self.prior.size :], self.prior(latent))
 
     def tangent(self, latent: Array) -> Tangent:
-        count = self.parameters.size
-        return Tangent(self.design, self.design.jets(latent[count:]), self.parameters, latent[:count])
+        count = self.prior.size
+        return Tangent(self.design, self.design.jets(latent[count:]), self.prior, latent[:count])
 
     def slopes(self, latent: np.ndarray) -> Slopes:
         return self.tangent(latent).slopes()
@@ -59,12 +60,12 @@ class Direct(Linear, ForwardModel):
 
     @staticmethod
     def of(statement: Statement, basis: Basis, fit: np.ndarray | None = None, checks: Sequence[Check] = ()) -> "Direct":
-        design, parameters = Design.of(basis, table_sites(statement, statement.tables)), Parameters.of(statement)
-        return Direct(design, parameters, Host(_Origin(Reader(statement), basis, fit, checks)))
+        design, prior = Design.of(basis, table_sites(statement, statement.tables)), prior_of(statement)
+        return Direct(design, prior, Host(_Origin(Reader(statement), basis, fit, checks)))
 
     @property
     def size(self) -> int:
-        return self.parameters.size + self.design.size
+        return self.prior.size + self.design.size
 
     def observing(self, observables: Sequence[Observable]) -> "Direct":
         origin = self.origin.content
@@ -78,7 +79,7 @@ class Direct(Linear, ForwardModel):
     def linearize(self, latent: np.ndarray, observables: Observables = None) -> Linearization:
         if observables is not None:
             return self.observing(observables).linearize(latent)
-        tangent, count = self.tangent(latent), self.parameters.size
+        tangent, count = self.tangent(latent), self.prior.size
         return Linearization(
             tangent.value,
             lambda changes: changes[:, :count] @ tangent.by_unknowns.T + tangent.push(changes[:, count:]),
@@ -90,8 +91,8 @@ class Direct(Linear, ForwardModel):
         if observables is None:
             return self.forward(latents)
         reader, basis = self.origin.content[:2]
-        parameters = self.parameters.changed(constants)(latents)
-        return reader.on_basis(basis, latents[:, self.parameters.size :], parameters, observables)
+        parameters = self.prior.with_constants(constants)(latents)
+        return reader.on_basis(basis, latents[:, self.prior.size :], parameters, observables)
 
     def checks(self, latents: np.ndarray) -> list[Check]:
         return list(self.origin.content.checks)

@@ -6,6 +6,7 @@ with fixed scales, which are then distributed as the prior with the other scales
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, Protocol
 
 import jax
@@ -21,6 +22,7 @@ from pdeinfer.posterior.model import (
     Observables,
     Traits,
 )
+from pdeinfer.posterior.prior.prior import Prior
 from pdeinfer.posterior.prior.transforms import namespace
 from pdeinfer.posterior.pytree import PyTree
 from pdeinfer.problem.prior_factors import AMPLITUDE_SD, LENGTH_SD
@@ -69,6 +71,10 @@ class Rescaled(PyTree, ForwardModel):
     @property
     def traits(self) -> Traits:
         return self.fixed.traits
+
+    @cached_property
+    def prior(self) -> Prior:
+        return self.fixed.prior
 
     @property
     def size(self) -> int:

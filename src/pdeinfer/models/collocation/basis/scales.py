@@ -12,7 +12,7 @@ import numpy as np
 from pdeinfer.errors import InputError
 from pdeinfer.models.collocation.basis.design import Column
 from pdeinfer.models.collocation.basis.geometry import quadrature
-from pdeinfer.models.collocation.basis.sites import Parameters, Site
+from pdeinfer.models.collocation.basis.sites import Site, prior_of
 from pdeinfer.posterior.model import Array
 from pdeinfer.problem.settings import ModelSettings
 from pdeinfer.problem.statement import Domain, Statement
@@ -88,9 +88,9 @@ def guess(statement: Statement, settings: ModelSettings) -> Scales:
         float(lengths[name] / half) if name in lengths else _FIRST_DURATION if name == "t" else _FIRST_LENGTH
         for name, half in zip(domain.names, half_widths(domain), strict=True)
     ]
-    parameters = Parameters.of(statement)
+    prior = prior_of(statement)
     # A prior centred on zero says that a coefficient is about one sd in size, not that it is nothing.
-    typical = parameters(np.full(parameters.size, 0.3))
+    typical = prior(np.full(prior.size, 0.3))
     relations = list(_relations(statement))
     seen = {name: _readings(relations, Field(name), typical) for name in names}
     means = {name: (values.max() + values.min()) / 2 if len(values) else 0.0 for name, values in seen.items()}

@@ -2,53 +2,27 @@
 
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 from jax.tree import static
 
 from pdeinfer.posterior.model import Array, Observable, observables_of
-from pdeinfer.posterior.prior.scalars import Unknowns
+from pdeinfer.posterior.prior.prior import Prior
+from pdeinfer.posterior.prior.stencil import Stencil
 from pdeinfer.posterior.prior.transforms import namespace
 from pdeinfer.posterior.pytree import PyTree
 from pdeinfer.problem.statement import Side, Statement, Table
 from pdeinfer.symbolic import calculus
-from pdeinfer.symbolic.expression import Coordinate, Expression, Field, Function, Leaf, Normal, Parameter
-from pdeinfer.symbolic.inputs import interpolate
+from pdeinfer.symbolic.binding import Binding
+from pdeinfer.symbolic.expression import Expression, Field, Function, Leaf, Parameter
 
 type Jets = Mapping[Field, Array]  # the fields and their derivatives at a site's points: (..., points)
 
-_NUDGE = 1e-5
 
-
-class Parameters(PyTree):
-    """The constants, and the unknowns as a function of their latents."""
-
-    unknowns: Unknowns
-    constants: dict[str, Array]
-
-    @staticmethod
-    def of(statement: Statement) -> "Parameters":
-        return Parameters(Unknowns.of(statement), {}).changed(statement.constants)
-
-    def changed(self, constants: Mapping[str, float] | None) -> "Parameters":
-        arrays = {name: np.asarray(value, float) for name, value in (constants or {}).items()}
-        return Parameters(self.unknowns, self.constants | arrays)
-
-    @property
-    def size(self) -> int:
-        return self.unknowns.size
-
-    def __call__(self, latents: Array) -> dict[str, Array]:
-        """Each broadcasts against (..., points)."""
-        return self.constants | self.unknowns.values(latents[..., None, : self.size])
-
-    def slopes(self, latent: Array) -> Array:
-        """d unknown / d latent, (unknowns, unknowns)."""
-        nudges = _NUDGE * np.eye(self.size)
-        above, below = (self.unknowns.values(latent[: self.size] + sign * nudges) for sign in (1, -1))
-        slopes = [(above[name] - below[name]) / (2 * _NUDGE) for name in self.unknowns.names]
-        return np.array(slopes).reshape(self.size, self.size)
+@lru_cache(maxsize=4)
+def prior_of(statement: Statement) -> Prior:
+    """Return the prior that all sites and bases of `statement` share."""
+    return Prior.of(statement)
 
 
 class Site(PyTree):
@@ -56,9 +30,11 @@ class Site(PyTree):
 
     points: Array
     known: tuple[Array, ...]  # the values of `known_leaves`
+    stencils: tuple[Stencil, ...]  # of `functions`
     weights: Array  # (expressions, points), or None
     expressions: tuple[Expression, ...] = static()
     known_leaves: tuple[Leaf, ...] = static()
+    functions: tuple[Function, ...] = static()  # the unknown ones
     fields: tuple[Field, ...] = static()
 
     @staticmethod
@@ -71,10 +47,19 @@ class Site(PyTree):
     ) -> "Site":
         points = np.asarray(points, float)
         leaves = sorted({leaf for expression in expressions for leaf in calculus.leaves(expression)}, key=repr)
-        known = tuple(leaf for leaf in leaves if not isinstance(leaf, Field | Parameter))
-        values = tuple(_known_values(statement, leaf, points, side) for leaf in known)
-        fields = tuple(leaf for leaf in leaves if isinstance(leaf, Field))
-        return Site(points, values, weights, tuple(map(calculus.expand, expressions)), known, fields)
+        unknown = {each.name for each in statement.functions}
+        functions = tuple(leaf for leaf in leaves if isinstance(leaf, Function) and leaf.name in unknown)
+        known = tuple(leaf for leaf in leaves if not isinstance(leaf, Field | Parameter) and leaf not in functions)
+        return Site(
+            points=points,
+            known=tuple(map(statement.bind(points, side), known)),
+            stencils=tuple(prior_of(statement).stencil(leaf, statement.domain, points) for leaf in functions),
+            weights=weights,
+            expressions=tuple(map(calculus.expand, expressions)),
+            known_leaves=known,
+            functions=functions,
+            fields=tuple(leaf for leaf in leaves if isinstance(leaf, Field)),
+        )
 
     @property
     def rows(self) -> int:
@@ -82,12 +67,11 @@ class Site(PyTree):
 
     def evaluate(self, expressions: Sequence[Expression], jets: Jets, parameters: Mapping[str, Array]) -> list[Array]:
         """Any expressions in this site's symbols, unweighted and not broadcast."""
-        symbols: dict[Any, Array] = {**dict(zip(self.known_leaves, self.known, strict=True)), **jets}
-
-        def lookup(leaf: Leaf) -> Array:
-            return parameters[leaf.name] if isinstance(leaf, Parameter) else symbols[leaf]
-
-        return calculus.evaluate_all(expressions, lookup, namespace(self.points, list(jets.values()), parameters))
+        symbols: dict[Leaf, Array] = dict(zip(self.known_leaves, self.known, strict=True))
+        for leaf, stencil in zip(self.functions, self.stencils, strict=True):
+            symbols[leaf] = stencil(parameters[leaf.name])
+        binding = Binding(coordinates={}, parameters=parameters, inputs={}, given=symbols).with_symbols(jets)
+        return calculus.evaluate_all(expressions, binding, namespace(self.points, list(jets.values()), parameters))
 
     def values(self, jets: Jets, parameters: Mapping[str, Array], batch: tuple[int, ...] = ()) -> Array:
         values = self.evaluate(self.expressions, jets, parameters)
@@ -137,16 +121,3 @@ def observable_sites(statement: Statement, observables: Sequence[Observable]) ->
 def _partials(expression: Expression, by: tuple[Leaf, ...]) -> dict[Leaf, Expression]:
     held = calculus.leaves(expression)
     return {leaf: calculus.differentiate(expression, leaf) for leaf in by if leaf in held}
-
-
-def _known_values(statement: Statement, leaf: Leaf, points: np.ndarray, side: Side | None) -> np.ndarray:
-    domain = statement.domain
-    match leaf:
-        case Coordinate(name):
-            return points[:, domain.names.index(name)]
-        case Function(name, axes):
-            return interpolate(statement.inputs[name], axes, dict(zip(domain.names, points.T, strict=True)))
-        case Normal(axis) if domain.mesh is not None and side is not None:
-            normals = domain.mesh.normals_at(points[:, : domain.mesh.dimension], domain.mesh.boundaries[side.name])
-            return normals[:, domain.names.index(axis)]
-    raise ValueError(f"{leaf} has no value here")

@@ -16,7 +16,7 @@ import numpy as np
 
 from pdeinfer.models.collocation.basis.geometry import quadrature
 from pdeinfer.models.collocation.basis.scales import Scales, rms, typical_jets
-from pdeinfer.models.collocation.basis.sites import Parameters, Site, table_sites
+from pdeinfer.models.collocation.basis.sites import Site, prior_of, table_sites
 from pdeinfer.problem.statement import Equation, Side, Statement
 from pdeinfer.symbolic.algebra import subtract
 from pdeinfer.symbolic.calculus import leaves
@@ -100,7 +100,7 @@ class Collocation:
 
     def sizes(self, unknowns: np.ndarray) -> np.ndarray:
         """Of each equation, on fields of the prior's amplitude."""
-        scales, domain, parameters = self.scales, self.statement.domain, Parameters.of(self.statement)(unknowns)
+        scales, domain, parameters = self.scales, self.statement.domain, prior_of(self.statement)(unknowns)
         means, amplitudes = (dict(zip(scales.fields, each, strict=True)) for each in (scales.means, scales.amplitudes))
         sizes = np.ones(len(self.statement.equations))
         for group, site in zip(self.groups, self._sample, strict=True):

@@ -10,13 +10,14 @@ import numpy as np
 from pdeinfer.errors import InputError
 from pdeinfer.models.collocation.basis.design import Basis, Design, Tangent
 from pdeinfer.models.collocation.basis.reading import Reader
-from pdeinfer.models.collocation.basis.sites import Parameters, observable_sites
+from pdeinfer.models.collocation.basis.sites import observable_sites, prior_of
 from pdeinfer.models.collocation.equations.points import Collocation
 from pdeinfer.models.collocation.equations.reference import Reference, equations_state
 from pdeinfer.models.collocation.equations.residuals import residual_check
 from pdeinfer.models.collocation.equations.solver import Manner, Sensitivity, Solver
 from pdeinfer.posterior.checks import Check
 from pdeinfer.posterior.model import Constants, ForwardModel, Linearization, Observable, Observables, Traits
+from pdeinfer.posterior.prior.prior import Prior
 from pdeinfer.problem.statement import Statement
 from pdeinfer.symbolic.calculus import leaves
 from pdeinfer.symbolic.expression import Field, Parameter
@@ -51,15 +52,15 @@ class Solved(ForwardModel):
 
     @property
     def size(self) -> int:
-        return self.parameters.size + self.basis.size
+        return self.prior.size + self.basis.size
 
     @cached_property
-    def parameters(self) -> Parameters:
-        return Parameters.of(self.statement)
+    def prior(self) -> Prior:
+        return prior_of(self.statement)
 
     @cached_property
     def solver(self) -> Solver:
-        return Solver(self.equations, self.parameters, self.reference.equations, self.reference.unknowns, self.manner)
+        return Solver(self.equations, self.prior, self.reference.equations, self.reference.unknowns, self.manner)
 
     @cached_property
     def reader(self) -> Reader:
@@ -100,13 +101,13 @@ class Solved(ForwardModel):
     def linearize(self, latent: np.ndarray, observables: Observables = None) -> Linearization:
         if observables is not None:
             return self.observing(observables).linearize(latent)
-        count = self.parameters.size
+        count = self.prior.size
         if not self.data.rows:
             return Linearization(np.zeros(0), lambda v: v[:, :0], lambda w: np.zeros((len(w), self.size)))
         anchor = self.solver.anchor_for(latent[:count])
         (coefficients,) = self.solver.solve_at(anchor, latent[None])
         self._remember({latent.tobytes(): coefficients})
-        tangent = Tangent(self.data, self.data.jets(coefficients), self.parameters, latent[:count])
+        tangent = Tangent(self.data, self.data.jets(coefficients), self.prior, latent[:count])
         sensitivity = Sensitivity(self.solver, anchor, latent[:count], coefficients)
 
         def push(changes: np.ndarray) -> np.ndarray:
@@ -120,7 +121,7 @@ class Solved(ForwardModel):
         return Linearization(tangent.value, push, pull, pull)
 
     def affine(self) -> tuple[np.ndarray, np.ndarray]:
-        return self.affine_in(Tangent(self.data, self.reference.data, self.parameters, self.reference.unknowns))
+        return self.affine_in(Tangent(self.data, self.reference.data, self.prior, self.reference.unknowns))
 
     def affine_in(self, tangent: Tangent) -> tuple[np.ndarray, np.ndarray]:
         """The tangent's rows as offset + matrix @ latent, under the linearised equations."""
@@ -133,15 +134,15 @@ class Solved(ForwardModel):
 
     def observe(self, latents: np.ndarray, observables: Observables = None, constants: Constants = None) -> np.ndarray:
         if observables is None:
-            return self.data(self.coefficients(latents), self.parameters(latents)) if self.data.rows else latents[:, :0]
-        parameters = self.parameters.changed(constants)
+            return self.data(self.coefficients(latents), self.prior(latents)) if self.data.rows else latents[:, :0]
+        prior = self.prior.with_constants(constants)
         held = {leaf for site in self.equations.sites for each in site.expressions for leaf in leaves(each)}
         if changed := [name for name in constants or () if Parameter(name) in held]:
             self._require_determined(changed[0])
-            coefficients = replace(self.solver, parameters=parameters).solve(latents)
+            coefficients = replace(self.solver, prior=prior).solve(latents)
         else:
             coefficients = self.coefficients(latents)
-        return self.reader.on_basis(self.basis, coefficients, parameters(latents), observables)
+        return self.reader.on_basis(self.basis, coefficients, prior(latents), observables)
 
     def _require_determined(self, constant: str) -> None:
         """Where the equations leave a part of the solution open, nothing says what that part would have been."""
@@ -155,7 +156,7 @@ class Solved(ForwardModel):
                 )
 
     def checks(self, latents: np.ndarray) -> list[Check]:
-        return [*self.build_checks, residual_check(self, self.collocation, latents, slice(self.parameters.size, None))]
+        return [*self.build_checks, residual_check(self, self.collocation, latents, slice(self.prior.size, None))]
 
     def describe(self) -> dict[str, Any]:
         return self.basis.describe() | self.collocation.describe()

@@ -19,9 +19,10 @@ import numpy as np
 from scipy import linalg
 
 from pdeinfer.models.collocation.basis.design import Design, Tangent
-from pdeinfer.models.collocation.basis.sites import Jets, Parameters
+from pdeinfer.models.collocation.basis.sites import Jets
 from pdeinfer.models.collocation.equations import anderson
 from pdeinfer.posterior.model import Product
+from pdeinfer.posterior.prior.prior import Prior
 
 _TOLERANCE = 1e-7  # in prior sd, for each unit of the white vector's length
 SMALL = 900  # coefficients; up to here a factorisation for each draw is affordable
@@ -81,7 +82,7 @@ class Anchor:
 @dataclass(frozen=True, eq=False)
 class Solver:
     design: Design
-    parameters: Parameters
+    prior: Prior
     reference: Sequence[Jets]
     centre: np.ndarray  # the latents of the reference's unknowns
     manner: Manner
@@ -98,7 +99,7 @@ class Solver:
         return self._anchor_at(unknowns) if self.moving else self.anchor
 
     def _anchor_at(self, unknowns: np.ndarray) -> Anchor:
-        return Anchor(Tangent(self.design, self.reference, self.parameters, unknowns))
+        return Anchor(Tangent(self.design, self.reference, self.prior, unknowns))
 
     def solve(self, latents: np.ndarray) -> np.ndarray:
         """Coefficients for latents (count, unknowns + size); NaN where there is no solution."""
@@ -112,7 +113,7 @@ class Solver:
 
         def residual(points: np.ndarray, rows: np.ndarray) -> np.ndarray:
             coefficients = points @ anchor.whitener
-            return anchor.white(coefficients, self.design(coefficients, self.parameters(unknowns[rows]))) - white[rows]
+            return anchor.white(coefficients, self.design(coefficients, self.prior(unknowns[rows]))) - white[rows]
 
         start = anchor.linearised(white, unknowns)
         if self.manner == Manner.LINEARISED:
@@ -129,7 +130,7 @@ class Solver:
 
         def visit(at: np.ndarray) -> tuple[Tangent, np.ndarray]:
             coefficients = at @ anchor.whitener
-            tangent = Tangent(self.design, self.design.jets(coefficients), self.parameters, unknowns)
+            tangent = Tangent(self.design, self.design.jets(coefficients), self.prior, unknowns)
             return tangent, anchor.white(coefficients, tangent.value) - white
 
         with np.errstate(all="ignore"):
@@ -200,7 +201,7 @@ class Sensitivity:
         if self.solver.manner == Manner.LINEARISED:
             return self.anchor.tangent
         design = self.solver.design
-        return Tangent(design, design.jets(self.coefficients), self.solver.parameters, self.unknowns)
+        return Tangent(design, design.jets(self.coefficients), self.solver.prior, self.unknowns)
 
     @cached_property
     def _white_by_unknowns(self) -> np.ndarray:

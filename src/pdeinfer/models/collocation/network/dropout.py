@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pdeinfer.models.collocation.basis.sites import Parameters, table_sites
+from pdeinfer.models.collocation.basis.sites import table_sites
 from pdeinfer.models.collocation.layers.architecture import Architecture
 from pdeinfer.models.collocation.network.free import Network, Rows
 from pdeinfer.models.collocation.network.training import Equations
@@ -53,12 +53,12 @@ def training(posterior: Posterior, rate: float, steps: int, rng: np.random.Gener
     if statement.equations:
         weight = np.repeat(1 / (_TOLERANCE * equations.prior_sizes), equations.lengths)
     units, source, start = (
-        np.concatenate([np.full(posterior.unknowns.size, fill), part, np.full(posterior.noise.size, fill)])
+        np.concatenate([np.full(network.prior.size, fill), part, np.full(posterior.noise.size, fill)])
         for fill, part in zip((1.0, 0, 0.0), _layout(architecture), strict=True)
     )
-    rows = Rows.of(architecture, Parameters.of(statement), sites)
+    rows = Rows.of(architecture, network.prior, sites)
     has_prior = np.ones(len(units))
-    has_prior[posterior.unknowns.size : network.size] = 0.0
+    has_prior[network.prior.size : network.size] = 0.0
     loss = jax.device_put(jax.tree.map(_single, _Loss(rows, posterior.noise, weight, units, source, has_prior)))
     parameters = _single(start * rng.standard_normal(len(start)))
     state = parameters, Adam(mean=np.zeros_like(parameters), square=np.zeros_like(parameters), steps=np.float32(0))

@@ -1,7 +1,9 @@
 """The network without exact equations, which JAX traces whole. Latents: [unknowns | output layer | hidden layers]."""
 
+import operator
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
@@ -13,7 +15,7 @@ from pdeinfer.models.collocation.basis.design import Design
 from pdeinfer.models.collocation.basis.direct import Direct, Linear
 from pdeinfer.models.collocation.basis.reading import Host, Reader
 from pdeinfer.models.collocation.basis.scales import shared_columns
-from pdeinfer.models.collocation.basis.sites import Parameters, Site, observable_sites, table_sites
+from pdeinfer.models.collocation.basis.sites import Site, observable_sites, prior_of, table_sites
 from pdeinfer.models.collocation.layers.architecture import Architecture, Features, Layers
 from pdeinfer.models.collocation.layers.sweep import Jet, Order, closure
 from pdeinfer.posterior.model import (
@@ -26,6 +28,7 @@ from pdeinfer.posterior.model import (
     Observables,
     Traits,
 )
+from pdeinfer.posterior.prior.prior import Prior
 from pdeinfer.posterior.pytree import PyTree
 from pdeinfer.problem.statement import Statement
 
@@ -51,19 +54,19 @@ class Rows(PyTree):
     layers: Layers
     means: Array
     amplitudes: Array
-    parameters: Parameters
+    prior: Prior
     fields: tuple[str, ...] = static()
 
     @staticmethod
-    def of(architecture: Architecture, parameters: Parameters, sites: Sequence[Site]) -> "Rows":
+    def of(architecture: Architecture, prior: Prior, sites: Sequence[Site]) -> "Rows":
         patches = tuple(_patch(architecture, group) for group in _grouped(sites))
         scales = architecture.scales
         arrays = np.array(scales.means), np.array(scales.amplitudes)
-        return Rows(patches, architecture.layers, *arrays, parameters, scales.fields)
+        return Rows(patches, architecture.layers, *arrays, prior, scales.fields)
 
     @property
     def inner(self) -> int:
-        return self.parameters.size + len(self.fields) * (self.layers.widths[-1] + 1)
+        return self.prior.size + len(self.fields) * (self.layers.widths[-1] + 1)
 
     def given(self, hidden: Array) -> Linear:
         sites, columns = [], []
@@ -74,7 +77,7 @@ class Rows(PyTree):
                 columns.append(shared_columns(self.fields, self.means, self.amplitudes, own, site.fields))
                 sites.append(site)
                 start += len(site.points)
-        return Linear(Design(tuple(sites), tuple(columns), self.inner - self.parameters.size), self.parameters)
+        return Linear(Design(tuple(sites), tuple(columns), self.inner - self.prior.size), self.prior)
 
     def forward(self, latent: Array) -> Array:
         return self.given(latent[self.inner :]).forward(latent[: self.inner])
@@ -103,7 +106,7 @@ def _tiles(site: Site) -> list[Site]:
     if not 0 < count <= _MOST_TILED:
         return [site]
     pieces = np.minimum(np.arange(count + -count % _TILE), count - 1).reshape(-1, _TILE)
-    return [replace(site, points=site.points[own], known=tuple(each[own] for each in site.known)) for own in pieces]
+    return [jax.tree.map(operator.itemgetter(own), site) for own in pieces]
 
 
 def _orders(sites: Sequence[Site]) -> tuple[Order, ...]:
@@ -189,8 +192,12 @@ class Network(PyTree, ForwardModel):
 
     @staticmethod
     def of(statement: Statement, architecture: Architecture) -> "Network":
-        rows = Rows.of(architecture, Parameters.of(statement), table_sites(statement, statement.tables))
+        rows = Rows.of(architecture, prior_of(statement), table_sites(statement, statement.tables))
         return Network(rows, Host(_Origin(Reader(statement), architecture)))
+
+    @cached_property
+    def prior(self) -> Prior:
+        return self.rows.prior
 
     @property
     def inner(self) -> int:
@@ -208,7 +215,7 @@ class Network(PyTree, ForwardModel):
     def observing(self, observables: Sequence[Observable]) -> "Network":
         reader, architecture = self.origin.content
         return replace(
-            self, rows=Rows.of(architecture, self.rows.parameters, observable_sites(reader.statement, observables))
+            self, rows=Rows.of(architecture, self.rows.prior, observable_sites(reader.statement, observables))
         )
 
     def given(self, outer: Array) -> Linear:
@@ -233,15 +240,15 @@ class Network(PyTree, ForwardModel):
     def observe(self, latents: np.ndarray, observables: Observables = None, constants: Constants = None) -> np.ndarray:
         if observables is None:
             return self.rows.many(latents)
-        (reader, architecture), parameters = self.origin.content, self.rows.parameters
-        changed = parameters.changed(constants)
+        reader, architecture = self.origin.content
+        changed = self.prior.with_constants(constants)
 
         def prepare(sites: Sequence[Site]) -> list[tuple[Site, list[Rows]]]:
-            return [(site, [Rows.of(architecture, parameters, [tile]) for tile in _tiles(site)]) for site in sites]
+            return [(site, [Rows.of(architecture, self.prior, [tile]) for tile in _tiles(site)]) for site in sites]
 
         def read(site: Site, tiles: list[Rows]) -> np.ndarray:
             shape = len(latents), len(site.expressions), len(tiles[0].patches[0].sites[0].points)
-            values = [replace(rows, parameters=changed).many(latents).reshape(shape) for rows in tiles]
+            values = [replace(rows, prior=changed).many(latents).reshape(shape) for rows in tiles]
             return np.concatenate(values, axis=2)[..., : len(site.points)].reshape(len(latents), site.rows)
 
         width = 10 * max(architecture.layers.widths)

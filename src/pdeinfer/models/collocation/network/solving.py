@@ -9,13 +9,14 @@ import threading
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from pdeinfer.models.collocation.basis.geometry import quadrature
 from pdeinfer.models.collocation.basis.reading import Reader
-from pdeinfer.models.collocation.basis.sites import Parameters
+from pdeinfer.models.collocation.basis.sites import prior_of
 from pdeinfer.models.collocation.equations.points import Collocation
 from pdeinfer.models.collocation.equations.reference import Reference, equations_state
 from pdeinfer.models.collocation.equations.residuals import residual_check
@@ -26,6 +27,7 @@ from pdeinfer.models.collocation.kernel.modes import Modes, cardinal
 from pdeinfer.models.collocation.layers.architecture import Architecture, Features
 from pdeinfer.posterior.checks import Check
 from pdeinfer.posterior.model import Constants, ForwardModel, Observables, Traits
+from pdeinfer.posterior.prior.prior import Prior
 from pdeinfer.symbolic.expression import Field
 
 HELD = "hidden_weights_held"
@@ -70,9 +72,13 @@ class SolvingNetwork(ForwardModel):
     held = 0
     _lock = threading.Lock()
 
+    @cached_property
+    def prior(self) -> Prior:
+        return prior_of(self.collocation.statement)
+
     @property
     def inner(self) -> int:
-        return len(self.reference.unknowns) + self.architecture.output_size + self.correction.size
+        return self.prior.size + self.architecture.output_size + self.correction.size
 
     @property
     def size(self) -> int:
@@ -134,9 +140,7 @@ class SolvingNetwork(ForwardModel):
         coefficients = np.array(known) if len(known) == len(keys) else self.given(outer).coefficients(inner)
         self._solved.update(zip(keys, coefficients, strict=True))
         statement = self.collocation.statement
-        return Reader(statement).on_basis(
-            self._basis(outer), coefficients, Parameters.of(statement)(inner), observables
-        )
+        return Reader(statement).on_basis(self._basis(outer), coefficients, self.prior(inner), observables)
 
     def _runs(self, latents: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Consecutive draws often share their hidden weights."""
@@ -147,7 +151,7 @@ class SolvingNetwork(ForwardModel):
     def checks(self, latents: np.ndarray) -> list[Check]:
         return [
             *self.build_checks,
-            residual_check(self, self.collocation, latents, slice(len(self.reference.unknowns), self.inner)),
+            residual_check(self, self.collocation, latents, slice(self.prior.size, self.inner)),
         ]
 
     def describe(self) -> dict[str, Any]:

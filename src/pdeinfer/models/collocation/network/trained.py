@@ -21,6 +21,7 @@ from pdeinfer.posterior.checks import Check
 from pdeinfer.posterior.likelihood.noise import Noise
 from pdeinfer.posterior.linearised import Linearised
 from pdeinfer.posterior.model import Constants, ForwardModel, Linearization, Observable, Observables, Traits
+from pdeinfer.posterior.prior.prior import Prior
 from pdeinfer.problem.settings import ModelSettings
 from pdeinfer.problem.statement import Statement
 from pdeinfer.progress import Progress
@@ -71,6 +72,10 @@ class Trained(ForwardModel):
     def restore(network: Network, state: Mapping[str, np.ndarray]) -> "Trained":
         return Trained(network, *(state[f"trained_{name}"] for name in _ARRAYS))
 
+    @cached_property
+    def prior(self) -> Prior:
+        return self.network.prior
+
     @property
     def size(self) -> int:
         return self.network.size
@@ -80,7 +85,7 @@ class Trained(ForwardModel):
 
     @cached_property
     def traits(self) -> Traits:
-        start = np.append(self.point[: self._count], -self.root @ self.shift)
+        start = np.append(self.point[: self.prior.size], -self.root @ self.shift)
         return replace(self.network.traits, start=start, near_fit_only=True, linear=True)
 
     def linearize(self, latent: np.ndarray, observables: Observables = None) -> Linearization:
@@ -94,9 +99,9 @@ class Trained(ForwardModel):
             return value + (latents - self.traits.start) @ matrix.T
         if constants:
             raise InputError('a trained network cannot change a constant; use engine = "hmc", or another model')
-        unknowns, white = np.split(latents, [self._count], axis=1)
-        weights = self.shift + (unknowns - self.point[: self._count]) @ self.by_unknowns.T
-        weights += self.point[self._count :] + linalg.solve_triangular(self.root, white.T, check_finite=False).T
+        unknowns, white = np.split(latents, [self.prior.size], axis=1)
+        weights = self.shift + (unknowns - self.point[: self.prior.size]) @ self.by_unknowns.T
+        weights += self.point[self.prior.size :] + linalg.solve_triangular(self.root, white.T, check_finite=False).T
         return Linearised(self.network, self.point).observe(np.hstack([unknowns, weights]), observables)
 
     def checks(self, latents: np.ndarray) -> list[Check]:
@@ -112,10 +117,6 @@ class Trained(ForwardModel):
 
     def state(self) -> dict[str, np.ndarray]:
         return self.network.state() | {f"trained_{name}": getattr(self, name) for name in _ARRAYS}
-
-    @property
-    def _count(self) -> int:
-        return self.by_unknowns.shape[1]
 
     @cached_property
     def _affine(self) -> tuple[np.ndarray, np.ndarray]:

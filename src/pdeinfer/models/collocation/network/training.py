@@ -63,7 +63,7 @@ class Equations:
         return sites
 
     def rows(self, sites: list[Site]) -> Rows:
-        return Rows.of(self.network.origin.content.architecture, self.network.rows.parameters, sites)
+        return Rows.of(self.network.origin.content.architecture, self.network.prior, sites)
 
     @cached_property
     def lengths(self) -> list[int]:
@@ -87,7 +87,7 @@ class Equations:
     def prior_sizes(self) -> np.ndarray:
         rng = np.random.default_rng(0)
         rows, draws = self.rows(self.sites(rng)), rng.standard_normal((4, self.network.size))
-        draws[:, : len(self.statement.unknowns)] *= 0.3
+        draws[:, : self.network.prior.size] *= 0.3
         sizes = self.sizes([rows.forward(draw) for draw in draws])
         return np.where(sizes > 0, sizes, 1.0)
 
@@ -134,7 +134,7 @@ class Training:
         linear = [rows.linearize(self.latent) for rows in self.chunks]
         weights = np.tile(np.repeat(1 / self.tolerances, self.equations.lengths), len(linear))
         jacobian = np.vstack([each.jacobian() for each in linear if each.jacobian])
-        residual, count = weights * np.concatenate([each.value for each in linear]), len(self.statement.unknowns)
+        residual, count = weights * np.concatenate([each.value for each in linear]), self.network.prior.size
         by_unknowns, by_weights = np.split(weights[:, None] * jacobian, [count], axis=1)
         padding = np.zeros((max(0, by_weights.shape[1] - len(residual)), by_weights.shape[1]))  # for parameter space
         root = DenseJacobian(np.vstack([by_weights, padding]) if len(padding) else by_weights).factor()
@@ -144,7 +144,7 @@ class Training:
 
     def _move_unknowns(self, data: Posterior, inflation: float) -> None:
         """By the data alone. Fitted to the residuals too, coefficients would shrink to hide the network's errors."""
-        prior, linear, count = self.conditioned(), data.linearize(self.latent), len(self.statement.unknowns)
+        prior, linear, count = self.conditioned(), data.linearize(self.latent), self.network.prior.size
         assert linear.jacobian is not None
         jacobian = linear.jacobian()
         rows = np.vstack(
@@ -183,7 +183,7 @@ class Training:
         # While the data are missed, the equations stay loose: else a constant field would satisfy them for good.
         floor = max(0.05 * unexplained, _TIGHTEST) * sizes
         self.tolerances = np.maximum(np.clip(achieved, self.tolerances / 3, 2 * self.tolerances), floor)
-        weights, count = np.repeat(1 / self.tolerances, equations.lengths), len(self.statement.unknowns)
+        weights, count = np.repeat(1 / self.tolerances, equations.lengths), self.network.prior.size
         if count and not (patient and mute.any()) and not stop():
             self._move_unknowns(data, inflation)
         unknowns = self.latent[:count]

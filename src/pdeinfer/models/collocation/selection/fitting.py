@@ -69,12 +69,12 @@ class Estimate:
 
     @property
     def unknowns(self) -> Spread:
-        count = self.model.parameters.size
+        count = self.model.prior.size
         return Spread(self.latent[:count], np.sqrt(self.gaussian.variance(slice(count))))
 
     @cached_property
     def coefficients(self) -> np.ndarray:
-        anchor, count = self.model.solver.anchor, self.model.parameters.size
+        anchor, count = self.model.solver.anchor, self.model.prior.size
         return anchor.linearised(self.latent[count:], self.latent[:count]) @ anchor.whitener
 
     def jets(self, sites: Sequence[Site]) -> list[Jets]:
@@ -83,7 +83,7 @@ class Estimate:
 
     def spread(self, sites: Sequence[Site]) -> Spread:
         design = Design.of(self.model.basis, sites)
-        tangent = Tangent(design, design.jets(self.coefficients), self.model.parameters, self.unknowns.mean)
+        tangent = Tangent(design, design.jets(self.coefficients), self.model.prior, self.unknowns.mean)
         with np.errstate(all="ignore"):
             matrix = np.pad(self.model.affine_in(tangent)[1], [(0, 0), (0, self.noise.size)])
         return Spread(tangent.value, np.linalg.norm(self.gaussian.apply_root(matrix), axis=1))
@@ -112,14 +112,14 @@ class Estimate:
     def residual(self) -> float:
         """By what share of their terms the fit misses the equations."""
         model = self.model
-        rows = model.equations.values(self.at_fit.equations, model.parameters(self.unknowns.mean))
+        rows = model.equations.values(self.at_fit.equations, model.prior(self.unknowns.mean))
         return float(np.linalg.norm(rows)) * model.collocation.tolerance
 
     @cached_property
     def nonlinearity(self) -> float:
         """How far, in posterior sd, the fit is from what the linearised problem took it for."""
         model, fit, (offset, matrix) = self.model, self.at_fit, self._affine
-        parameters, count = model.parameters(fit.unknowns), model.parameters.size
+        parameters, count = model.prior(fit.unknowns), model.prior.size
         with np.errstate(all="ignore"):
             white = model.solver.anchor.white(self.coefficients, model.equations.values(fit.equations, parameters))
             off = np.concatenate([np.zeros(count), white - self.latent[count:]])
@@ -150,11 +150,11 @@ def first_estimate(
 ) -> Estimate | None:
     """From a least-squares fit to data and equations together, which finds its way from far off but is biased."""
     model = Solved.of(kind, basis, collocation, Reference([], [], start[:0]))
-    count, level = model.parameters.size, np.zeros(noise.size)
+    count, level = model.prior.size, np.zeros(noise.size)
 
     def linearise(point: np.ndarray) -> Fit:
         data, equations = (
-            Tangent(design, design.jets(point[count:]), model.parameters, point[:count])
+            Tangent(design, design.jets(point[count:]), model.prior, point[:count])
             for design in (model.data, model.equations)
         )
 
@@ -181,5 +181,5 @@ def _log_evidence(gaussian: Callable[[], Gaussian]) -> float:
 
 
 def _reference(model: Solved, point: np.ndarray) -> Reference:
-    unknowns, coefficients = np.split(point, [model.parameters.size])
+    unknowns, coefficients = np.split(point, [model.prior.size])
     return Reference(model.equations.jets(coefficients), model.data.jets(coefficients), unknowns)

@@ -77,7 +77,7 @@ def rival_check(estimates: list[Estimate]) -> list[Check]:
     for other in estimates[1:]:
         apart = np.abs(other.unknowns.mean - best.unknowns.mean) > 3 * (other.unknowns.sd + best.unknowns.sd)
         if apart.any() and other.log_evidence > best.log_evidence - _RIVAL and other.nonlinearity < UNSETTLED:
-            fits = [estimate.model.parameters.unknowns.values(estimate.unknowns.mean) for estimate in (best, other)]
+            fits = [estimate.model.prior.scalars.values(estimate.unknowns.mean) for estimate in (best, other)]
             near, far = (", ".join(f"{name} = {value:.4g}" for name, value in fit.items()) for fit in fits)
             detail = f"the draws lie near {near}, but {far} fits about as well"
             return [Check("other modes", False, detail, 'Narrow the priors to one of them, or use model = "elements".')]

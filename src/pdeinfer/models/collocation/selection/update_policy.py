@@ -25,7 +25,7 @@ def manner_for(estimate: Estimate, checks: list[Check]) -> tuple[Manner, list[Ch
 def _solves_at(estimate: Estimate, reach: float) -> bool:
     """Whether one factorisation serves typical fields with each unknown so many sd from its mean."""
     model, gaussian = estimate.model, estimate.gaussian
-    along = gaussian.apply_root(np.eye(model.parameters.size, len(gaussian.mean)))
+    along = gaussian.apply_root(np.eye(model.prior.size, len(gaussian.mean)))
     moves = reach * gaussian.apply_root(along / np.linalg.norm(along, axis=1, keepdims=True))
     typical = gaussian.apply_root(np.random.default_rng(0).standard_normal(len(gaussian.mean)))
     latents = gaussian.mean + np.vstack([typical, typical / 2 + moves, typical / 2 - moves])

@@ -10,12 +10,13 @@ from scipy import sparse
 
 from pdeinfer.models.elements.discretisation.esdirk import Timeline
 from pdeinfer.models.elements.discretisation.quadrature import Patch
-from pdeinfer.models.elements.form.breakpoints import known_value
 from pdeinfer.models.elements.form.initial import weight_of_start
 from pdeinfer.models.elements.form.structure import in_space
 from pdeinfer.models.elements.form.weak import Form
-from pdeinfer.models.elements.parameters import SCALARS, Parameters, Variables
+from pdeinfer.models.elements.parameters import Variables
 from pdeinfer.models.elements.products import times
+from pdeinfer.posterior.prior.prior import SCALARS, Prior
+from pdeinfer.symbolic.binding import Binding
 from pdeinfer.symbolic.expression import Field, Function, Leaf, Normal, Parameter
 
 # The solution's keys among the variables: (dofs, stages, lanes) twice, and (stages * dofs, 1, lanes).
@@ -58,9 +59,9 @@ class Link:
 
 
 class Site(ABC):
-    def __init__(self, patch: Patch, moments: np.ndarray, form: Form, parameters: Parameters, dofs: int) -> None:
+    def __init__(self, patch: Patch, moments: np.ndarray, form: Form, prior: Prior, dofs: int) -> None:
         """`moments` are shaped (1, stages) or (points, 1)."""
-        self.patch, self.form, self.parameters, self.dofs = patch, form, parameters, dofs
+        self.patch, self.form, self.prior, self.dofs = patch, form, prior, dofs
         places = patch.coordinates.reshape(patch.count, len(patch.axes))
         self.coordinates = {axis: places[:, k, None] for k, axis in enumerate(patch.axes)} | {"t": moments}
         self._sources: dict[Leaf, Any] = {}
@@ -73,7 +74,7 @@ class Site(ABC):
 
     def moves(self, leaf: Field | Function | Parameter) -> bool:
         """With the latent vector."""
-        return isinstance(leaf, Field) or leaf.name in self.parameters.names or leaf.name in self.parameters.functions
+        return isinstance(leaf, Field) or leaf.name in self.prior.names or leaf.name in self.prior.functions
 
     def value(self, leaf: Leaf, variables: Variables) -> Any:
         source = self.source(leaf)
@@ -90,36 +91,36 @@ class Site(ABC):
         return self.patch.operator(in_space(leaf), fields.index(leaf.name), len(fields), self.dofs)
 
     def _other(self, leaf: Leaf) -> Any:
-        names = self.parameters.names
+        names = self.prior.names
         if isinstance(leaf, Parameter) and leaf.name in names:
             return Link(SCALARS, (sparse.eye_array(1, len(names), k=names.index(leaf.name), format="csr"),), (1, 1))
-        if isinstance(leaf, Function) and leaf.name in self.parameters.functions:
+        if isinstance(leaf, Function) and leaf.name in self.prior.functions:
             return self._function(leaf)
         if isinstance(leaf, Normal):
             assert self.patch.normals is not None
             return self.patch.flat(self.patch.normals[..., self.patch.axes.index(leaf.axis)])[:, None, None]
         if leaf in _ORDERS:
             return self._start(_ORDERS[leaf])[..., None]  # type: ignore[index]
-        value = known_value(leaf, self.form.statement, self.coordinates)
-        return value if isinstance(value, float) else value[..., None]
+        value = Binding(self.coordinates, self.form.statement.constants, self.form.statement.inputs)(leaf)
+        return float(value) if isinstance(leaf, Parameter) else value[..., None]
 
     def _function(self, leaf: Function) -> Link:
-        function = self.parameters.functions[leaf.name]
+        function = self.prior.functions[leaf.name]
         places = [self.coordinates[axis] for axis in function.axes]
         shape = np.broadcast_shapes((1, 1), *(each.shape for each in places))
         points = np.zeros((*shape, len(places)))
         for k, each in enumerate(places):
             points[..., k] = each
         cells = np.broadcast_to(self.patch.flat(self.patch.cells)[: shape[0], None], shape)
-        matrix = function.operator(points.reshape(cells.size, len(places)), cells.ravel(), leaf.axes)
+        matrix = function.stencil(points.reshape(cells.size, len(places)), leaf.axes, cells.ravel()).matrix
         return Link(leaf.name, (matrix,), (shape[0], shape[1]))
 
 
 class StageSite(Site):
     """Each point of the patch at each stage."""
 
-    def __init__(self, patch: Patch, timeline: Timeline, form: Form, parameters: Parameters, dofs: int) -> None:
-        super().__init__(patch, timeline.times[None], form, parameters, dofs)
+    def __init__(self, patch: Patch, timeline: Timeline, form: Form, prior: Prior, dofs: int) -> None:
+        super().__init__(patch, timeline.times[None], form, prior, dofs)
         self.timeline = timeline
 
     def _field(self, leaf: Field) -> Link:
@@ -134,9 +135,9 @@ class ProbeSite(Site):
     """Each point of the patch at a time of its own."""
 
     def __init__(
-        self, patch: Patch, moments: np.ndarray, timeline: Timeline, form: Form, parameters: Parameters, dofs: int
+        self, patch: Patch, moments: np.ndarray, timeline: Timeline, form: Form, prior: Prior, dofs: int
     ) -> None:
-        super().__init__(patch, moments[:, None], form, parameters, dofs)
+        super().__init__(patch, moments[:, None], form, prior, dofs)
         self.timeline = timeline
         self.times, self.moment = np.unique(moments, return_inverse=True)
 

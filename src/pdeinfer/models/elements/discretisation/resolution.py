@@ -9,7 +9,7 @@ import numpy as np
 
 from pdeinfer.errors import InputError
 from pdeinfer.models.elements.discretisation.esdirk import Timeline
-from pdeinfer.models.elements.form.breakpoints import breaks_along, distinct, measured_at, position_of, spans
+from pdeinfer.models.elements.form.breakpoints import breaks_along, distinct, position_of
 from pdeinfer.models.elements.form.structure import fields_in, in_space
 from pdeinfer.models.elements.form.weak import Form
 from pdeinfer.problem.settings.elements import ElementsSettings
@@ -76,7 +76,7 @@ def mesh_lines(form: Form, settings: ElementsSettings, resolution: Resolution) -
     stated, axes = stated_cells(form, settings), space_axes(form)
     lines = []
     for axis in axes:
-        low, high = spans(form.statement)[axis.name]
+        low, high = form.statement.spans[axis.name]
         if stated:  # equal cells; around a hole on the axis of symmetry, cells of equal ratio
             cuts = (np.geomspace if axis.name == "r" and low > 0 else np.linspace)(low, high, stated[axis.name] + 1)
         else:
@@ -135,14 +135,14 @@ def time_steps(form: Form, settings: ElementsSettings, level: int) -> Timeline:
     statement = form.statement
     if "t" not in statement.domain.names:
         return Timeline(np.zeros(0), np.zeros(0, bool))
-    low, high = spans(statement)["t"]
+    low, high = statement.spans["t"]
     breaks = breaks_along("t", low, high, form.integrands, statement)
     if settings.steps:
         short = np.append(low, breaks.jumps) + (high - low) / settings.steps / 32  # a restart is less accurate
         inner = np.concatenate([breaks.jumps, short, np.linspace(low, high, settings.steps + 1)])
         edges = np.concatenate([[low], distinct(inner, low, high), [high]])
     else:
-        observed = np.unique(measured_at(statement, "t"))
+        observed = np.unique(statement.measured_at("t"))
         longest = ((observed.max(initial=low) - low) or high - low) / _STEPS
         pieces = [
             _graded(first, last, longest, observed, breaks.bends, level)

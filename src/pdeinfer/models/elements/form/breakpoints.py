@@ -8,46 +8,15 @@ import numpy as np
 from pdeinfer.models.elements.form.structure import fields_in, unknowns_in, varies_along
 from pdeinfer.problem.statement import Statement
 from pdeinfer.symbolic.algebra import call, subtract
-from pdeinfer.symbolic.calculus import evaluate, leaves, nodes
-from pdeinfer.symbolic.expression import Call, Coordinate, Expression, Function, Leaf, Normal, Parameter
-from pdeinfer.symbolic.inputs import interpolate
+from pdeinfer.symbolic.binding import Binding
+from pdeinfer.symbolic.calculus import leaves, nodes
+from pdeinfer.symbolic.expression import Call, Expression, Function, Normal
 
 _SAMPLES = 20_001  # between which a switch is looked for
 
 
-def spans(statement: Statement) -> dict[str, tuple[float, float]]:
-    """Each axis; an infinite one ends at twice the farthest datum."""
-    found = {}
-    for axis in statement.domain.axes:
-        high = axis.high
-        if np.isinf(high):
-            farthest = measured_at(statement, axis.name).max(initial=axis.low)
-            high = max(2 * farthest, axis.low + 2 * (farthest - axis.low))
-            high = high if high > axis.low else axis.low + 1
-        found[axis.name] = float(axis.low), float(high)
-    return found
-
-
-def measured_at(statement: Statement, axis: str) -> np.ndarray:
-    column = statement.domain.names.index(axis)
-    return np.concatenate(
-        [np.zeros(0), *(table.points[:, column] for table in (*statement.tables, *statement.held_out))]
-    )
-
-
-def known_value(leaf: Leaf, statement: Statement, coordinates: dict[str, np.ndarray]) -> np.ndarray | float:
-    """Of a constant, a coordinate or an input."""
-    if isinstance(leaf, Parameter):
-        return float(statement.constants[leaf.name])
-    if isinstance(leaf, Coordinate):
-        return coordinates[leaf.name]
-    assert isinstance(leaf, Function)
-    table = statement.inputs[leaf.name]
-    return interpolate(table, leaf.axes, {axis: coordinates[axis] for axis in table.axes})
-
-
 def position_of(point: Sequence[Expression], statement: Statement) -> np.ndarray:
-    return np.array([evaluate(part, lambda leaf: known_value(leaf, statement, {})) for part in point])
+    return np.array([Binding({}, statement.constants, statement.inputs).evaluate(part) for part in point])
 
 
 @dataclass(frozen=True)
@@ -66,11 +35,11 @@ def breaks_along(axis: str, low: float, high: float, expressions: Sequence[Expre
             bends.append(table.grid[table.axes.index(axis)])
         elif isinstance(node, Function) and node.name in cells and axis in cells[node.name].axes:
             count = cells[node.name].prior.parameters["shape"][cells[node.name].axes.index(axis)]
-            jumps.append(np.linspace(*spans(statement)[axis], count + 1))
+            jumps.append(np.linspace(*statement.spans[axis], count + 1))
         elif isinstance(node, Call) and (branch := _branch(node)) and _is_known_along(branch, axis, statement):
 
             def taken(at: np.ndarray, branch: Expression = branch) -> np.ndarray:
-                return evaluate(branch, lambda leaf: known_value(leaf, statement, {axis: at}))
+                return Binding({axis: at}, statement.constants, statement.inputs).evaluate(branch)
 
             (bends if node.name in ("abs", "minimum", "maximum") else jumps).append(_changes(taken, low, high))
     return Breaks(distinct(np.concatenate(jumps), low, high), distinct(np.concatenate(bends), low, high))

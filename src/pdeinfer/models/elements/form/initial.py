@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pdeinfer.models.elements.form.breakpoints import spans
 from pdeinfer.models.elements.form.structure import (
     Unsupported,
     fields_in,
@@ -15,7 +14,7 @@ from pdeinfer.models.elements.form.structure import (
     varies_along,
     without,
 )
-from pdeinfer.problem.statement import Input, Prior, Side, Statement, Table, Unknown
+from pdeinfer.problem.statement import Distribution, Input, Side, Statement, Table, Unknown
 from pdeinfer.symbolic.algebra import add, call, divide, multiply, negative, subtract
 from pdeinfer.symbolic.calculus import differentiate, expand, substitute
 from pdeinfer.symbolic.expression import Coordinate, Derivative, Expression, Field, Function, Number
@@ -121,10 +120,10 @@ def _unknown_start(name: str, statement: Statement) -> Unknown:
             f'state one, which may be an unknown function as in "{name} = {name}0"'
         )
     mean, sd = float(measured.mean()), float(measured.std() or np.abs(measured).max() or 1.0)
-    space = {axis: span for axis, span in spans(statement).items() if axis != "t"}
+    space = {axis: span for axis, span in statement.spans.items() if axis != "t"}
     length = tuple((high - low) / _LENGTHS_ACROSS for low, high in space.values())
     text = f"Matern(mean={mean:.4g}, sd={sd:.4g}, length={[float(f'{each:.4g}') for each in length]}, nu=1.5)"
-    prior = Prior("Matern", {"mean": mean, "sd": sd, "length": length, "angle": 0.0, "nu": 1.5}, text)
+    prior = Distribution("Matern", {"mean": mean, "sd": sd, "length": length, "angle": 0.0, "nu": 1.5}, text)
     return Unknown(f"{name} at the start", prior, axes=tuple(space))
 
 

@@ -16,7 +16,7 @@ import numpy as np
 from pdeinfer.models.elements.discretisation.coefficients import TRAJECTORY, Link, Site
 from pdeinfer.models.elements.discretisation.programs import values_of
 from pdeinfer.models.elements.lanes import aligned
-from pdeinfer.models.elements.parameters import Variables
+from pdeinfer.models.elements.parameters import Variables, as_flat, as_variables
 from pdeinfer.models.elements.solvers.system import Equations, Reading, Sweep
 from pdeinfer.symbolic.algebra import ZERO
 from pdeinfer.symbolic.calculus import differentiate, nodes
@@ -98,7 +98,7 @@ class Sensitivity:
         trajectory: np.ndarray,
         sweep: Sweep | None,
     ) -> None:
-        self.system, self.latent, self.parameters = equations.system, latent, equations.system.parameters
+        self.system, self.latent, self.prior = equations.system, latent[:, 0], equations.system.prior
         variables = equations.values | self.system.variables(trajectory)
         self.sweep = sweep or equations.sweeper(variables)
         pairs = zip(self.system.assembly.parts, self.system.sites, strict=True)
@@ -118,7 +118,7 @@ class Sensitivity:
         totals: Variables = {}
         self._seed(weights, totals)
         self._adjoint(totals, weights.shape[1])
-        return self.parameters.pull(self.latent, totals, weights.shape[1])
+        return self.prior.vjp(self.latent, as_flat(self.prior, totals, weights.shape[1])).T
 
     def hessian(
         self, weights: np.ndarray, metric: Callable[[np.ndarray], np.ndarray]
@@ -139,14 +139,13 @@ class Sensitivity:
                 for link, values in _pushed([(*links, value) for links, value in each.items()], moved).items():
                     link.pull(values, totals)
             self._adjoint(totals, lanes)
-            return self.parameters.pull(self.latent, totals, lanes) + self.parameters.bend(
-                self.latent, gradient, tangents
-            )
+            through_prior = self.prior.hvp(self.latent, as_flat(self.prior, gradient, 1), tangents.T)
+            return (self.prior.vjp(self.latent, as_flat(self.prior, totals, lanes)) + through_prior).T
 
         return product
 
     def _tangent(self, tangents: np.ndarray) -> tuple[Variables, np.ndarray]:
-        moved = self.parameters.push(self.latent, tangents)
+        moved = as_variables(self.prior, self.prior.jvp(self.latent, tangents.T))
         right = aligned(self.system.timeline.size, self.system.assembly.dofs, tangents.shape[1], fill=0.0)
         for part, local in self.terms:
             for index, values in _pushed(local.in_unknowns, moved).items():

@@ -15,7 +15,8 @@ from pdeinfer.models.elements.discretisation.programs import Program, values_of
 from pdeinfer.models.elements.discretisation.spaces import Space
 from pdeinfer.models.elements.form.structure import unknowns_in, varies_along
 from pdeinfer.models.elements.lanes import aligned
-from pdeinfer.models.elements.parameters import Parameters, Variables
+from pdeinfer.models.elements.parameters import Variables
+from pdeinfer.posterior.prior.prior import Prior
 from pdeinfer.problem.statement import Side
 from pdeinfer.symbolic.calculus import nodes
 from pdeinfer.symbolic.expression import Call, Coordinate, Expression
@@ -24,9 +25,9 @@ type Sweep = Callable[[np.ndarray, bool], np.ndarray]
 
 
 class System:
-    def __init__(self, assembly: Assembly, timeline: Timeline, parameters: Parameters) -> None:
-        self.assembly, self.timeline, self.parameters, self.form = assembly, timeline, parameters, assembly.form
-        self.sites = [StageSite(part.patch, timeline, self.form, parameters, assembly.dofs) for part in assembly.parts]
+    def __init__(self, assembly: Assembly, timeline: Timeline, prior: Prior) -> None:
+        self.assembly, self.timeline, self.prior, self.form = assembly, timeline, prior, assembly.form
+        self.sites = [StageSite(part.patch, timeline, self.form, prior, assembly.dofs) for part in assembly.parts]
         self.tapes: dict[tuple, Any] = {}
         slopes = [slope for part in assembly.parts for slope in part.slope_expressions]
         self.varying = not self.form.is_linear or any("t" in varies_along(s, self.form.statement) for s in slopes)
@@ -37,7 +38,7 @@ class System:
     @cached_property
     def nodes(self) -> StageSite:
         patch = quadrature.at_nodes(self.assembly.space, None, np.zeros(self.assembly.space.size, bool))
-        return StageSite(patch, self.timeline, self.form, self.parameters, self.assembly.dofs)
+        return StageSite(patch, self.timeline, self.form, self.prior, self.assembly.dofs)
 
     @cached_property
     def shared_sweep(self) -> Sweep:
@@ -119,7 +120,7 @@ class Reading:
         points = _off_axis(points, expression, space)
         patch = quadrature.at_points(space, points[:, : len(space.axes)], side)
         times = np.zeros(len(points)) if system.timeline.steady else points[:, -1]
-        self.site = ProbeSite(patch, times, system.timeline, system.form, system.parameters, system.assembly.dofs)
+        self.site = ProbeSite(patch, times, system.timeline, system.form, system.prior, system.assembly.dofs)
         self.expression, self.count = system.form.readable(expression, side), len(points)
 
     def __call__(self, variables: Variables, lanes: int) -> np.ndarray:

@@ -1,0 +1,47 @@
+"""Piecewise constant functions, with an independent value on each cell of a grid or each region of a mesh."""
+
+import math
+
+import numpy as np
+from jax.tree import static
+
+from pdeinfer.mesh.mesh import Mesh
+from pdeinfer.posterior.prior.scalars import Elementwise
+from pdeinfer.posterior.prior.stencil import Stencil
+from pdeinfer.posterior.prior.transforms import Transform
+from pdeinfer.problem.statement import Unknown
+from pdeinfer.symbolic.algebra import Array
+
+
+class Cells(Elementwise):
+    """Constant on each of equal cells, the first axis running fastest, or on each named region of the mesh."""
+
+    bounds: Array  # (axes, 2)
+    regions: Array  # the region of each of the mesh's cells, or None
+    axes: tuple[str, ...] = static()
+    shape: tuple[int, ...] = static()
+
+    @staticmethod
+    def of(unknown: Unknown, bounds: np.ndarray, mesh: Mesh | None) -> "Cells":
+        """Return the prior of `unknown`, whose axes span `bounds`."""
+        given, regions = unknown.prior.parameters, None
+        if "regions" in given and mesh is not None:
+            regions = np.zeros(len(mesh.cells), int)
+            for index, name in enumerate(given["regions"]):
+                regions[mesh.regions[name]] = index
+        shape = given.get("shape") or (len(given["regions"]),)
+        transforms = (Transform.of(given["prior"]),)
+        return Cells(transforms, None, math.prod(shape), bounds, regions, axes=unknown.axes, shape=shape)
+
+    def stencil(self, points: np.ndarray, along: tuple[str, ...] = (), cells: np.ndarray | None = None) -> Stencil:
+        """Return the map to the values at `points`, which lie in these `cells` of the mesh. Derivatives are zero."""
+        if self.regions is None:
+            position = (points - self.bounds[:, 0]) / np.ptp(self.bounds, axis=1) * self.shape
+            columns = np.ravel_multi_index(tuple(np.floor(position).astype(int).T), self.shape, "clip", order="F")
+        else:
+            columns = self.regions[cells]
+        return Stencil(np.reshape(columns, (-1, 1)), np.full((len(points), 1), float(not along)), self.size)
+
+    def adopt(self, other: "Cells", latents: np.ndarray) -> np.ndarray:
+        """Return `latents`, which mean the same at every resolution."""
+        return latents

@@ -1,0 +1,178 @@
+"""Matern fields by their SPDE: (kappa^2 - div grad)^(alpha/2) m = white noise, with alpha = nu + d/2.
+
+The equation is discretised on a grid along the anisotropy's own axes, so that it separates, and is solved in the
+eigenvectors of each axis. The grid reaches far past the domain in growing cells, which keeps its boundary from showing.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import reduce
+
+import numpy as np
+from jax.tree import static
+
+from pdeinfer.errors import InputError
+from pdeinfer.mesh.cube import lagrange
+from pdeinfer.posterior.prior.stencil import Stencil
+from pdeinfer.posterior.pytree import PyTree
+from pdeinfer.problem.statement import Unknown
+from pdeinfer.symbolic.algebra import Array
+
+_PADDING, _GROWTH = 2.5, 1.5  # in correlation lengths; from one cell to the next
+_CELLS_PER_LENGTH = 4
+_MOST_ALONG, MOST_COEFFICIENTS = 2048, 2_000_000
+
+
+class Matern(PyTree):
+    """A Gaussian field whose latents are its modes, and whose coefficients are its values at the grid's nodes."""
+
+    mean: Array
+    vectors: tuple[Array, ...]  # for each axis, (nodes, modes)
+    spectrum: Array  # each mode's sd
+    scale: Array  # at each node, the factor that gives it the stated sd
+    bounds: Array  # (axes, 2)
+    frame: Array  # the position on the grid, in cells, is frame @ point - origin
+    origin: Array
+    axes: tuple[str, ...] = static()
+    periodic: tuple[bool, ...] = static()
+    degree: int = static()  # of the interpolation between the nodes
+
+    @staticmethod
+    def of(
+        unknown: Unknown, bounds: np.ndarray, periodic: set[str], cells: Mapping[str, int], level: int | None
+    ) -> "Matern":
+        """Return the field on a grid that matches any stated `cells`, halved `level` times: by default once in 1D."""
+        given, axes = unknown.prior.parameters, unknown.axes
+        wraps = tuple(axis in periodic for axis in axes)
+        if given["angle"] and any(wraps):
+            raise InputError(f"unknowns.{unknown.name}: a Matern field cannot be turned in a periodic domain")
+        frame = _rotation(given["angle"], len(axes)) / np.reshape(given["length"], (-1, 1))
+        reach = frame[..., None] * bounds
+        low = reach.min(axis=2).sum(axis=1)
+        widths = reach.max(axis=2).sum(axis=1) - low
+        if matched := bool(cells) and set(axes) <= set(cells):
+            counts = np.array([cells[axis] for axis in axes])
+        else:
+            counts = np.maximum(np.ceil(widths * _CELLS_PER_LENGTH - 1e-9), 8).astype(int)
+        counts = counts * 2 ** (len(axes) == 1 if level is None else level)
+        if counts.max(initial=0) > _MOST_ALONG or math.prod(counts.tolist()) > MOST_COEFFICIENTS:
+            raise InputError(
+                f"unknowns.{unknown.name}: the correlation length needs a grid of {' x '.join(map(str, counts))} "
+                f"cells; the limits are {_MOST_ALONG} along an axis and {MOST_COEFFICIENTS:,} in all"
+            )
+        spacing, nu = widths / counts, given["nu"] or 1.5
+        pairs = [_modes(*each) for each in zip(counts, spacing, wraps, strict=True)]
+        eigenvalues = reduce(np.add.outer, [values for values, _ in pairs], np.zeros(()))
+        spectrum = np.asarray((1 + eigenvalues / (2 * nu)) ** (-(nu + len(axes) / 2) / 2))
+        variances = _along_axes([vectors**2 for _, vectors in pairs], spectrum.ravel() ** 2)
+        return Matern(
+            mean=np.asarray(given["mean"], float),
+            vectors=tuple(vectors for _, vectors in pairs),
+            spectrum=spectrum.ravel(),
+            scale=given["sd"] / np.sqrt(variances),
+            bounds=bounds,
+            frame=frame / spacing[:, None],
+            origin=low / spacing,
+            axes=axes,
+            periodic=wraps,
+            # Linear is enough where the nodes lie as close as a fine mesh's.
+            degree=1 if (matched and len(axes) > 1) or len(axes) > 3 else 3,
+        )
+
+    @property
+    def size(self) -> int:
+        return self.spectrum.size
+
+    @property
+    def width(self) -> int:
+        return self.scale.size
+
+    @property
+    def modes(self) -> tuple[int, ...]:
+        """How many there are along each axis, from long waves to short."""
+        return tuple(vectors.shape[1] for vectors in self.vectors)
+
+    def __call__(self, latents: Array) -> Array:
+        return self.mean + self.jvp(latents, latents)
+
+    def jvp(self, latent: Array, tangents: Array) -> Array:
+        return self.scale * _along_axes(self.vectors, self.spectrum * tangents)
+
+    def vjp(self, latent: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        return self.spectrum * _along_axes([vectors.T for vectors in self.vectors], self.scale * weights)
+
+    def hvp(self, latent: np.ndarray, weights: np.ndarray, tangents: np.ndarray) -> np.ndarray:
+        return np.zeros(tangents.shape)
+
+    def adopt(self, other: "Matern", latents: np.ndarray) -> np.ndarray:
+        """Return another resolution's latents, mode by mode: a start for a search."""
+        batch = latents.shape[:-1]
+        modes = np.zeros((*batch, *self.modes))
+        common: tuple = (..., *map(slice, map(min, self.modes, other.modes)))
+        modes[common] = latents.reshape((*batch, *other.modes))[common]
+        return modes.reshape(*batch, self.size)
+
+    def stencil(self, points: np.ndarray, along: tuple[str, ...] = (), cells: np.ndarray | None = None) -> Stencil:
+        """Return the map to a derivative at `points`. Past the finite part of an axis the field is constant."""
+        clipped = np.where(self.periodic, points, np.clip(points, *self.bounds.T))
+        position = clipped @ self.frame.T - self.origin
+        slopes = dict(zip(self.axes, self.frame.T, strict=True))
+        total = 0.0
+        for turn in np.ndindex(*[len(self.axes)] * len(along)):
+            factor = math.prod(slopes[axis][k] if axis in slopes else 0 for k, axis in zip(turn, along, strict=True))
+            columns, weights = np.zeros((len(points), 1), np.int32), np.full((len(points), 1), float(factor))
+            for k, count in enumerate(map(len, self.vectors)):
+                indices, shares = _stencil(position[:, k], count, self.periodic[k], self.degree, turn.count(k))
+                shape = len(points), columns.shape[1] * indices.shape[1]
+                columns = (columns[:, :, None] * count + indices[:, None]).reshape(shape)
+                weights = (weights[:, :, None] * shares[:, None]).reshape(shape)
+            total = total + weights
+        return Stencil(columns, total, self.width)
+
+
+def _rotation(angle: float, dimension: int) -> np.ndarray:
+    turn = np.eye(dimension)
+    if angle:
+        turn[:2, :2] = [[math.cos(angle), math.sin(angle)], [-math.sin(angle), math.cos(angle)]]
+    return turn
+
+
+def _modes(count: int, spacing: float, periodic: bool) -> tuple[np.ndarray, np.ndarray]:
+    """The eigenpairs of -d2/dx2, for linear elements with lumped mass, at the nodes inside the domain."""
+    growing = spacing * _GROWTH ** np.arange(1, 60)
+    padding = growing[: 0 if periodic else 1 + np.searchsorted(np.cumsum(growing), _PADDING)]
+    widths = np.concatenate([padding[::-1], np.full(count, spacing), padding])
+    size = len(widths) + (not periodic)
+    left, right = np.eye(size)[: len(widths)], np.eye(size)[np.arange(1, len(widths) + 1) % size]
+    roots = np.sqrt(widths @ (left + right) / 2)
+    differences = (right - left) / np.sqrt(widths)[:, None] / roots
+    values, vectors = np.linalg.eigh(differences.T @ differences)
+    vectors = (vectors / roots[:, None])[len(padding) : size - len(padding)]
+    if periodic:  # each eigenvalue is double, and the basis must not depend on the library's choice
+        angles = 2 * np.pi * np.outer(np.arange(size), (np.arange(size) + 1) // 2) / size
+        vectors = np.where((np.arange(size) % 2 == 0) & (np.arange(size) > 0), np.sin(angles), np.cos(angles))
+        vectors = vectors / np.linalg.norm(vectors, axis=0)
+    # Differences understate a short wave's curvature.
+    waves = 2 / spacing * np.arcsin(np.sqrt(np.clip(values * spacing**2 / 4, 0, 1)))
+    return waves**2, vectors * np.sign(np.exp(-np.arange(len(vectors)) / math.pi) @ vectors)
+
+
+def _along_axes(matrices: Sequence[Array], vectors: Array) -> Array:
+    """The Kronecker product of the matrices times each row of `vectors`."""
+    batch = vectors.shape[:-1]
+    moved = vectors.reshape(-1, vectors.shape[-1]).T
+    for matrix in matrices:  # each turn takes the first axis, and leaves its image last
+        moved = moved.reshape(matrix.shape[1], moved.size // matrix.shape[1]).T @ matrix.T
+    return moved.reshape(*batch, math.prod(len(matrix) for matrix in matrices))
+
+
+def _stencil(
+    position: np.ndarray, count: int, periodic: bool, degree: int, order: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The nodes and weights of Lagrange interpolation, or of its derivative, on a grid of whole numbers."""
+    degree = min(degree, count - 1)
+    first = np.floor(position).astype(np.int32) - degree // 2
+    first = first if periodic else np.clip(first, 0, count - 1 - degree)
+    offsets = np.arange(degree + 1, dtype=np.int32)
+    span = max(degree, 1)
+    return (first[:, None] + offsets) % count, lagrange(offsets / span, (position - first) / span, order) / span**order

@@ -1,0 +1,169 @@
+"""`Prior`: the map from standard normal latents to scalar unknowns and unknown functions, with exact derivatives."""
+
+import itertools
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from jax.tree import static
+
+from pdeinfer.mesh.mesh import Mesh
+from pdeinfer.posterior.prior.cells import Cells
+from pdeinfer.posterior.prior.matern import Matern
+from pdeinfer.posterior.prior.scalars import Unknowns
+from pdeinfer.posterior.prior.stencil import Stencil
+from pdeinfer.posterior.prior.transforms import namespace
+from pdeinfer.posterior.pytree import PyTree
+from pdeinfer.problem.statement import Domain, Side, Statement
+from pdeinfer.symbolic.algebra import Array
+from pdeinfer.symbolic.binding import Binding
+from pdeinfer.symbolic.calculus import leaves
+from pdeinfer.symbolic.expression import Expression, Function
+
+SCALARS = "@scalars"  # the name of the first block
+
+
+class Prior(PyTree):
+    """Latents are [scalar unknowns | each function's], and so are the flat values: scalars, then coefficients.
+
+    Methods take one vector a row, and ignore whatever follows the prior's own latents. All but the derivatives,
+    which JAX takes by itself, can be traced.
+    """
+
+    scalars: Unknowns
+    function_priors: tuple[Cells | Matern, ...]
+    constants: dict[str, Array]
+    function_names: tuple[str, ...] = static()
+
+    @staticmethod
+    def of(
+        statement: Statement, mesh: Mesh | None = None, cells: Mapping[str, int] | None = None, level: int | None = None
+    ) -> "Prior":
+        """Return the prior of `statement`, on a refinement `mesh` of its own if one is given.
+
+        A Matern field's grid matches the stated `cells` along each axis, if any, and is halved `level` times.
+        """
+        spans, periodic = statement.spans, {axis.name for axis in statement.domain.axes if axis.periodic}
+        functions: list[Cells | Matern] = []
+        for unknown in statement.functions:
+            bounds = np.array([spans[axis] for axis in unknown.axes]).reshape(-1, 2)
+            if unknown.prior.family == "Cells":
+                functions.append(Cells.of(unknown, bounds, mesh or statement.domain.mesh))
+            else:
+                functions.append(Matern.of(unknown, bounds, periodic, cells or {}, level))
+        names = tuple(unknown.name for unknown in statement.functions)
+        return Prior(Unknowns.of(statement), tuple(functions), {}, names).with_constants(statement.constants)
+
+    def with_constants(self, constants: Mapping[str, float] | None) -> "Prior":
+        """Return the same prior with these constants in place of the stated ones."""
+        arrays = {name: np.asarray(value, float) for name, value in (constants or {}).items()}
+        return replace(self, constants=self.constants | arrays) if arrays else self
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Of the scalar unknowns."""
+        return self.scalars.names
+
+    @cached_property
+    def functions(self) -> dict[str, Cells | Matern]:
+        """The unknown functions by name."""
+        return dict(zip(self.function_names, self.function_priors, strict=True))
+
+    @cached_property
+    def blocks(self) -> dict[str, Unknowns | Cells | Matern]:
+        """The independent parts by name: the scalars, then the functions."""
+        return {SCALARS: self.scalars, **self.functions}
+
+    @cached_property
+    def slices(self) -> dict[str, slice]:
+        """Each block's place among the latents."""
+        return _runs(self.blocks, (block.size for block in self.blocks.values()))
+
+    @cached_property
+    def value_slices(self) -> dict[str, slice]:
+        """Each block's place among the flat values."""
+        return _runs(self.blocks, (block.width for block in self.blocks.values()))
+
+    @cached_property
+    def size(self) -> int:
+        """The number of latents."""
+        return sum(block.size for block in self.blocks.values())
+
+    @property
+    def width(self) -> int:
+        """The number of flat values."""
+        return sum(block.width for block in self.blocks.values())
+
+    def __call__(self, latents: Array) -> dict[str, Array]:
+        """Return the constants, the scalars (..., 1), which broadcast against points, and the coefficients."""
+        return self.constants | self.scalars.values(latents[..., None, :]) | self.coefficients(latents)
+
+    def coefficients(self, latents: Array) -> dict[str, Array]:
+        """Return each function's values on its cells or its grid: (..., width)."""
+        return {name: function(latents[..., self.slices[name]]) for name, function in self.functions.items()}
+
+    def flat(self, latents: Array) -> Array:
+        """Return the flat values, (..., width)."""
+        return _joined([block(latents[..., self.slices[name]]) for name, block in self.blocks.items()])
+
+    def jvp(self, latent: np.ndarray, tangents: np.ndarray) -> np.ndarray:
+        """Return the changes (count, width) of the flat values at `latent`, along `tangents` (count, size)."""
+        return _joined([block.jvp(latent[own], tangents[..., own]) for block, own, _ in self._parts])
+
+    def vjp(self, latent: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """Return the gradients (count, size) of the flat values' sums under `weights` (count, width)."""
+        return _joined([block.vjp(latent[own], weights[..., values]) for block, own, values in self._parts])
+
+    def hvp(self, latent: np.ndarray, weights: np.ndarray, tangents: np.ndarray) -> np.ndarray:
+        """Return the Hessian of the flat values' sum under `weights` (width,), times `tangents` (count, size)."""
+        return _joined(
+            [block.hvp(latent[own], weights[..., values], tangents[..., own]) for block, own, values in self._parts]
+        )
+
+    @cached_property
+    def _parts(self) -> list[tuple[Any, slice, slice]]:
+        return [(block, self.slices[name], self.value_slices[name]) for name, block in self.blocks.items()]
+
+    def natural(self, latents: np.ndarray) -> np.ndarray:
+        """Return `latents` with each scalar's replaced by its value, or its logarithm if its prior is in that."""
+        natural = np.array(latents, float)
+        values = self.scalars(natural[:, : self.scalars.size])
+        for index, transform in enumerate(self.scalars.transforms):
+            natural[:, index] = np.log(values[:, index]) if transform.exponential else values[:, index]
+        return natural
+
+    def adopt(self, other: "Prior", latents: np.ndarray) -> np.ndarray:
+        """Return the latents (..., size) that come closest to those of the same prior on `other` grids."""
+        pairs = zip(self.function_names, self.function_priors, other.function_priors, strict=True)
+        carried = [own.adopt(source, latents[..., other.slices[name]]) for name, own, source in pairs]  # type: ignore[arg-type]
+        return _joined([latents[..., : self.scalars.size], *carried])
+
+    def stencil(self, leaf: Function, domain: Domain, points: np.ndarray) -> Stencil:
+        """Return the linear map from a function's coefficients to `leaf` at `points` (count, the domain's axes)."""
+        function, cells = self.functions[leaf.name], None
+        if isinstance(function, Cells) and function.regions is not None and domain.mesh is not None:
+            cells = domain.mesh.locate(points[:, : domain.mesh.dimension]).cells
+        return function.stencil(points[:, [domain.names.index(axis) for axis in function.axes]], leaf.axes, cells)
+
+    def bind(
+        self, statement: Statement, latents: Array, expression: Expression, points: np.ndarray, side: Side | None = None
+    ) -> Binding:
+        """Return the values (..., points) of all symbols of `expression` but the fields."""
+        values = self(latents)
+        functions = {
+            leaf: self.stencil(leaf, statement.domain, points)(values[leaf.name])
+            for leaf in leaves(expression)
+            if isinstance(leaf, Function) and leaf.name in self.functions
+        }
+        return statement.bind(points, side).with_parameters(values).with_symbols(functions)
+
+
+def _runs(names: Iterable[str], lengths: Iterable[int]) -> dict[str, slice]:
+    ends = itertools.pairwise([0, *itertools.accumulate(lengths)])
+    return dict(zip(names, itertools.starmap(slice, ends), strict=True))
+
+
+def _joined(parts: list[Array]) -> Array:
+    return parts[0] if len(parts) == 1 else namespace(parts).concatenate(parts, axis=-1)

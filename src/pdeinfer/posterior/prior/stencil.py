@@ -1,0 +1,30 @@
+"""The interpolation operator from an unknown function's coefficients to its values at points."""
+
+import numpy as np
+from jax.tree import static
+from scipy import sparse
+
+from pdeinfer.posterior.prior.transforms import namespace
+from pdeinfer.posterior.pytree import PyTree
+from pdeinfer.symbolic.algebra import Array
+
+
+class Stencil(PyTree):
+    """A sparse matrix with equally many entries in each row, so that JAX can apply it too."""
+
+    columns: Array  # (points, entries)
+    weights: Array
+    width: int = static()
+
+    @property
+    def matrix(self) -> sparse.csr_array:
+        """The same map, shaped (points, coefficients)."""
+        starts = np.arange(0, self.columns.size + 1, self.columns.shape[1], dtype=self.columns.dtype)
+        return sparse.csr_array((self.weights.ravel(), self.columns.ravel(), starts), (len(self.columns), self.width))
+
+    def __call__(self, coefficients: Array) -> Array:
+        """Map coefficients (..., width) to values (..., points)."""
+        if coefficients.ndim == 2 and namespace(self, coefficients) is np:
+            return coefficients @ self.matrix.T
+        # Compiled code in single precision casts every leaf, the columns too.
+        return (coefficients[..., self.columns.astype(int)] * self.weights).sum(axis=-1)
