@@ -28,6 +28,11 @@ class Workers:
         self.shared = shared if in_place else _pickled(shared)
         self._waiter = Waiter()
 
+    @property
+    def _is_closed(self) -> bool:
+        """Whether it belongs to a closed Dask client, which may leave tasks open and cannot cancel them."""
+        return getattr(getattr(self.executor, "_client", None), "status", "") in ("closing", "closed")
+
     def map[R](
         self, function: Callable[..., R], arguments: Iterable[tuple[Any, ...]], abandon: Callable[[], bool] = bool
     ) -> list[R]:
@@ -54,7 +59,7 @@ class Workers:
                 return True
             if abandon():
                 raise KeyboardInterrupt
-            if getattr(getattr(self.executor, "_client", None), "status", "") == "closed":  # Dask may end no task
+            if self._is_closed:
                 raise BrokenExecutor("its client is closed")
             return False
 
@@ -79,7 +84,7 @@ class Workers:
                     yield index, result
                 error = error or failure
         finally:
-            for task in tasks:
+            for task in () if self._is_closed else tasks:
                 task.cancel()
         if error is not None:
             raise error
