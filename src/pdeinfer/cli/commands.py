@@ -80,6 +80,7 @@ def check(file: File, model: Model = None, data_dir: DataDir = None) -> Status:
     show_table(description.priors_table(statement))
     show_table([["holds as", "formula"], *map(list, description.formulas(problem))])
     show_table(description.data_table(statement))
+    show_table(description.columns_table(statement))
     show_table(description.questions_table(queries_of(problem)))
     for note in ("", *statement.notes, *reasons):
         say(note)

@@ -93,7 +93,9 @@ class Builder:
             table_names=tuple(keys.name or "" for keys in problem.data),
             constant_units={name: unit.label for name, unit in self.constant_units.items()},
         )
-        return replace(statement, notes=(*self.notes, *self._review(statement)))
+        read = [(key.partition("/")[2], each.get("column_units", ())) for key, each in self.files.kept.items()]
+        column_units = tuple((name, *map(str, row)) for name, rows in read for row in rows)
+        return replace(statement, column_units=column_units, notes=(*self.notes, *self._review(statement)))
 
     def _prior_factors(self, fields: tuple[Quantity, ...], has_equations: bool) -> list[Unknown]:
         self.factors = prior_factors(self.problem.model.infer, fields, self.scope.domain)

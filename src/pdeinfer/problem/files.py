@@ -1,10 +1,15 @@
 """The files that a problem names, and the arrays that were read from them."""
 
+import gzip
+import io
+import zipfile
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
+from charset_normalizer import from_bytes
 
 from pdeinfer.errors import InputError
 from pdeinfer.problem import limits
@@ -50,6 +55,7 @@ class Files:
 
 
 def read_bytes(path: Path, limit: int) -> bytes:
+    """The content of a file of at most `limit` bytes."""
     try:
         limits.require(path.stat().st_size, limit, "bytes")
         with path.open("rb") as stream:
@@ -58,14 +64,36 @@ def read_bytes(path: Path, limit: int) -> bytes:
         raise InputError(f"cannot be read: {error.strerror}") from None
 
 
-def decode(content: bytes) -> str:
-    """By its byte-order mark, else as UTF-8, else as Windows-1252."""
-    if content.isascii():  # spares the import below, a tenth of the time of `check`
-        text: str | None = content.decode()
-    else:
-        from bs4 import UnicodeDammit
+def read_unpacked(path: Path, limit: int) -> tuple[bytes, str]:
+    """The content of a file that may be gzipped, and its ending without .gz. `limit` holds once it is unpacked too."""
+    content = read_bytes(path, limit)
+    if path.suffix.lower() != ".gz":
+        return content, path.suffix.lower()
+    try:
+        content = gzip.GzipFile(fileobj=io.BytesIO(content)).read(limit + 1)
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"cannot be unpacked: {shorten(error)}") from None
+    if len(content) > limit:
+        raise InputError(f"unpacked, it is above the limit of {limit:,} bytes")
+    return content, Path(path.stem).suffix.lower()
 
-        text = UnicodeDammit(content, user_encodings=["utf-8", "cp1252"]).unicode_markup
-    if text is None or "\0" in text:
-        raise InputError("this is not text in UTF-8, UTF-16 or Windows-1252")
-    return text
+
+def require_small_archive(content: bytes, limit: int) -> list[str]:
+    """The names in a zip archive, which may unpack to `limit` bytes; none if `content` is no archive."""
+    if not zipfile.is_zipfile(stream := io.BytesIO(content)):
+        return []
+    with zipfile.ZipFile(stream) as archive:
+        limits.require(sum(member.file_size for member in archive.infolist()), limit, "unpacked bytes")
+        return archive.namelist()
+
+
+def decode(content: bytes, encoding: str | None = None) -> str:
+    """Text in `encoding`; by default in UTF-8, in UTF-16 with its byte-order mark, or in Windows-1252."""
+    encodings = [encoding] if encoding else ["utf-8", "utf-16", "cp1252"]
+    # With no sample to judge by its looks, the library takes the first of them in which the bytes are valid.
+    text = from_bytes(content, steps=1, chunk_size=0, cp_isolation=encodings, preemptive_behaviour=False).best()
+    if text is None or "\0" in str(text):
+        raise InputError(
+            f'this is not text in {" or ".join(encodings)}; a table may state another, as encoding = "cp850"'
+        )
+    return str(text)

@@ -1,5 +1,6 @@
 """The keys of a problem file's sections, and the short forms that they allow."""
 
+import codecs
 import datetime
 import math
 import os
@@ -7,7 +8,7 @@ from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from pydantic import BeforeValidator, Field, PlainValidator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, model_validator
 
 from pdeinfer.problem import limits
 from pdeinfer.problem.settings.base import Section
@@ -50,7 +51,16 @@ def _one_or_many(check: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return validate
 
 
+def _encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except (LookupError, ValueError):
+        raise ValueError('expected the name of an encoding, such as "utf-8" or "cp1252"') from None
+    return codecs.lookup(name).name.removesuffix("-sig")
+
+
 def listed(value: Any) -> Any:
+    """A list of the values, or of the one value."""
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
@@ -135,6 +145,9 @@ class SourceKeys(Section):
     decimal: Literal[".", ","] | None = None
     date_format: str | None = None
     missing: Annotated[list[Amount], BeforeValidator(listed)] | None = None
+    not_missing: Annotated[list[float], BeforeValidator(listed)] = Field(default_factory=list)
+    skip: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(listed)] | None = None
+    encoding: Annotated[str, AfterValidator(_encoding)] | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -149,7 +162,8 @@ class SourceKeys(Section):
 
 
 def is_frame(value: Any) -> bool:
-    return hasattr(value, "columns") and hasattr(value, "iloc")
+    """Whether it is a frame of pandas, Polars or Arrow, or an xarray object."""
+    return hasattr(type(value), "coords") or (hasattr(value, "columns") and hasattr(value, "__arrow_c_stream__"))
 
 
 class InputKeys(SourceKeys):

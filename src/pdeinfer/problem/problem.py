@@ -44,6 +44,7 @@ def _field_table(fields: Any) -> Any:
     return {name: {} for name in names}
 
 
+_SPACED_DEGREES = re.compile(r"\b(deg|degrees?) (?=(?:K|kelvin|celsius|fahrenheit)\b)")
 _FEW = Field(max_length=limits.NAMES)
 # The sections that decide what is read from the files.
 _READING = frozenset({"data", "domain", "inputs", "experiments", "fields", "mantle"})
@@ -184,16 +185,20 @@ class Problem(Section):
                 else:
                     index[group][name] = {"array": key, "dtype": array.dtype.str, "shape": array.shape}
                     arrays[key] = array.reshape(-1).astype(np.int8 if array.dtype == bool else array.dtype)
-        return json.dumps({"keys": self._keys(), "text": self._origin.text, "index": index}), arrays
+        return json.dumps({"keys": self._keys(), "text": self._origin.text, "index": index, "revision": 2}), arrays
 
     @classmethod
     def unpack(cls, text: str, arrays: Mapping[str, np.ndarray]) -> "Problem":
+        """The problem that `pack` was given. Its tables are not read or judged again."""
+
         def restored(entry: dict[str, Any]) -> np.ndarray:
             flat = np.asarray(arrays[entry["array"]])
             flat = np.array(entry["labels"], dtype=str)[flat] if "labels" in entry else flat.astype(entry["dtype"])
             return flat.reshape(entry["shape"])
 
         packed = json.loads(text)
+        if "revision" not in packed:  # 0.1.0 read "deg K" as an angle times a kelvin, and its draws rest on that
+            packed = json.loads(_SPACED_DEGREES.sub(r"\1*", text)) | {"text": packed["text"]}
         kept = {
             group: {name: restored(each) for name, each in members.items()}
             for group, members in packed["index"].items()

@@ -142,6 +142,9 @@ class Statement:
     held_out: tuple[Table, ...] = ()  # each under the name of the table that it came from
     table_names: tuple[str, ...] = ()  # fitted or not, in the order of the problem
     constant_units: Mapping[str, str | None] = field(default_factory=dict)
+    column_units: tuple[
+        tuple[str, ...], ...
+    ] = ()  # table, column, what it is read as, its unit, and that unit's source
     notes: tuple[str, ...] = ()  # what the user should know about how the input was read
     integrals: tuple[str, ...] = ()  # fields that are one number each, and are predicted unasked
     earth: "Earth | None" = None

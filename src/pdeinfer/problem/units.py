@@ -25,10 +25,18 @@ _SPELLINGS: tuple[tuple[str, Any], ...] = (  # those of UDUNITS and of people, a
     (r"^(?:1[eE]|10\^)\+?(-?)0*(\d\d?)(?![\d.])", r"ten^\1\2"),
     (r"(?<=[^\W\d])\.(?=\s|/|$)", ""),  # min.
     (r"([^\W\d](?:\^?-?\d)?)\.(?=[^\W\d])", r"\1*"),  # kg.m-2.s-1
-    (r"[A-Z][A-Za-z]{3,}", lambda word: word[0] if word[0] in _registry() else word[0].lower()),  # Percent
+    (r"[A-Z][A-Za-z]{3,}", lambda word: _as_known(word[0])),  # Percent
     (r"^/", "1/"),
     (r"(?<=[^\W\d])(-?\d+)(?![\w.])", r"^\1"),
 )
+_EVERYDAY = re.compile(
+    r"(?!milliyear)(nano|micro|milli|kilo|mega|giga)?(meter|second|gram|liter|pascal|bar|watt|joule|newton|volt|ampere|ohm|hertz"
+    r"|siemens|mole|kelvin|year|becquerel|tesla)|(centi|deci)(meter|bar|poise|siemens)|hecto(pascal|are)|hectare|micron"
+    r"|minute|hour|day|week|inch|foot|yard|mile|knot|gallon|pound|.*_per_square_inch|mile_per_hour|meter_per_second|cfs"
+    r"|(micro|milli|nano)molar|.*_(H2O|Hg).*|torr|standard_atmosphere|delta_degree_Fahrenheit|radian|percent|pct|permille"
+    r"|ppm|ten|cell|degree"
+)
+_CASES = {"c": "degC", "f": "degF", "k": "K", "pa": "Pa", "hpa": "hPa", "kpa": "kPa", "mpa": "MPa", "myr": "Myr"}
 _FURTHER_UNITS = ("cell = count", "ten = 10", "cfs = foot^3 / s", "pct = percent")
 
 
@@ -51,6 +59,19 @@ class Unit:
     @property
     def is_temperature(self) -> bool:
         return self.dimensions == (("[temperature]", 1),)
+
+    @property
+    def is_everyday(self) -> bool:
+        """Whether it is made of units in common use. Pint also knows the rod, the hand and the point."""
+        return all(_EVERYDAY.fullmatch(name) for name, _ in self.powers)
+
+    def measures_like(self, other: "Unit") -> bool:
+        """Whether the two have the same dimensions."""
+        return self.dimensions == other.dimensions
+
+    def equals(self, other: "Unit") -> bool:
+        """Whether a number means the same in both."""
+        return self.measures_like(other) and math.isclose(self.scale, other.scale) and self.offset == other.offset
 
     @property
     def difference(self) -> "Unit":
@@ -154,7 +175,63 @@ def _definition(name: str) -> tuple[float, Powers]:
 @lru_cache(maxsize=1024)
 def parse_unit(text: str | None) -> Unit:
     """The unit in a text such as m^2/s, m2 s-1, m²/s, W/(m K), 1/hour, degC, %, degrees_Celsius or 1e-3 m."""
-    text = (text or "").strip()
+    try:
+        return _parse((text or "").strip())
+    except _UndefinedUnit as error:
+        close = nearest(error, [known for known in _registry() if known.isascii()], 0.6)
+        raise InputError(f"there is no unit {shorten(error)}" + f"; did you mean {close!r}?" * bool(close)) from None
+
+
+class _UndefinedUnit(InputError):
+    """Holds the name alone, as the search for a similar one is slow."""
+
+
+@lru_cache(maxsize=20_000)
+def _unit_or_none(text: str) -> Unit | None:
+    try:
+        return _parse(text) if text else None
+    except InputError:
+        return None
+
+
+def everyday_unit(text: str) -> Unit | None:
+    """The unit in common use that `text` is, if any. A lone C or F is a temperature."""
+    unit = _unit_or_none(_CASES[text.lower()] if text in ("C", "F") else text)
+    return unit if unit and unit.powers and unit.is_everyday else None
+
+
+def fitting_unit(text: str, needed: Unit | None) -> Unit | None:
+    """`text` as a unit with the dimensions of `needed`, if it is one in any case: [MIN] is minutes, (C) is degC."""
+    recased = re.sub(r"[a-z]+", lambda word: _CASES.get(word[0], word[0]), text.lower())
+    units = [unit for unit in map(_unit_or_none, (text, text.lower(), recased)) if unit]
+    fitting = [unit for unit in units if needed is None or unit.measures_like(needed)]
+    return max(fitting, key=lambda unit: needed is None or unit.is_everyday, default=None)
+
+
+def units_in_name(name: str, needed: Unit) -> list[Unit]:
+    """The units that a name such as h_cm, TempF or flow_m3_per_day may hold, the likeliest first.
+
+    Those with other dimensions than `needed` count only if they are long, come last and follow no number: p_kPa.
+    """
+    words = re.findall(r"(?:[^\W_]|[°%]|-(?=\d))+", name)[-8:]
+    texts = []
+    for end in range(len(words), 0, -1):
+        for start in range(max(end - 4, 0), end):
+            part = words[start:end]
+            texts += [" ".join(part).replace("per ", "/ "), "/".join(part)]
+            if len(part) == 1:  # TempF and m3s
+                texts += re.findall(r"(?<=[a-z]{2})[A-Z].*|(?<=\w)[°%].*", part[0])
+                texts += [f"{part[0][:cut]}/{part[0][cut:]}" for cut in (1, 2) if start and needed.dimensions[1:]]
+            if (start == 0 and len(re.sub(r"\d", "", part[0])) < 2) or (part == ["in"] and end < len(words)):
+                texts = [text for text in texts if text.split("/")[0].split(" ")[0] != part[0]]
+    units = [unit for text in texts if (unit := fitting_unit(text, needed)) and unit.powers and unit.is_everyday]
+    if needed.dimensions and words[1:] and words[-1] not in ("in", "bar") and not words[-2].isdigit():
+        last = everyday_unit(words[-1]) if len(words[-1]) > 1 else None
+        units += [last] if last and last.dimensions and not last.measures_like(parse_unit("s")) else []
+    return units
+
+
+def _parse(text: str) -> Unit:
     if text in ("", "1", "-", "dimensionless"):
         return PURE
     powers = _pint_powers(text)
@@ -165,6 +242,10 @@ def parse_unit(text: str | None) -> Unit:
         zero = _registry().Quantity(0.0, powers[0][0]).to("kelvin").magnitude
         return replace(unit, offset=round(zero / unit.scale, 9))
     return unit
+
+
+def _as_known(word: str) -> str:
+    return word if word in _registry() else word.lower()
 
 
 def _interval(name: str) -> str:
@@ -187,11 +268,7 @@ def _pint_powers(text: str) -> list[tuple[str, float]]:
     try:
         powers = [(name, float(each)) for name, each in _registry().parse_units_as_container(plain).items()]
     except UndefinedUnitError as error:
-        name = error.unit_names[0]
-        close = nearest(name, [known for known in _registry() if known.isascii()], 0.6)
-        raise InputError(
-            f"there is no unit {shorten(name)}" + (f"; did you mean {close!r}?" if close else "")
-        ) from None
+        raise _UndefinedUnit(error.unit_names[0]) from None
     except Exception:  # Pint's tokenizer raises whatever Python's does
         raise InputError(f"{shorten(text)} is not a unit; write it like m^3/day or W/(m K)") from None
     if any(abs(exponent) > 12 for _, exponent in powers):

@@ -12,6 +12,7 @@ from matplotlib.axes import Axes
 from pdeinfer.results.report import figures
 from pdeinfer.results.report.figures import BLUE, GREY, INK, Plot, label, styled, with_unit
 from pdeinfer.results.store import folder, groups
+from pdeinfer.studies.spreadsheets import inert
 
 if TYPE_CHECKING:
     from pdeinfer.results.result import Result
@@ -90,11 +91,10 @@ def rank_plots(ranks: Mapping[str, np.ndarray]) -> Plot:
 
 
 def save_study(directory: Path, stem: str, table: pd.DataFrame, figure: Plot) -> list[Path]:
-    """A name that a spreadsheet would take for a formula is marked as text."""
-    safe = table.map(lambda cell: f"'{cell}" if isinstance(cell, str) and cell[:1] in "=+-@" else cell)
+    """Save a study's table and figure together."""
     writers = {
         f"{stem}.png": lambda path: figure.savefig(path, dpi=110, metadata={"Software": "pdeinfer"}),
-        f"{stem}.csv": lambda path: safe.to_csv(path, index=False),
+        f"{stem}.csv": lambda path: inert(table).to_csv(path, index=False),
     }
     header = ",".join(table.columns).encode()
     return folder.replace_together(

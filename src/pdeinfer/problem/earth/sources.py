@@ -55,10 +55,11 @@ def read_columns(
             if role in labels:
                 arrays[role] = columns.labels(column)
                 continue
-            stated, values = keys.units.get(role) or sheet.unit(column), columns.numbers(column)
-            if stated and numbers[role]:
+            values = columns.numbers(column)
+            if numbers[role]:
+                stated, _ = columns.unit(column, role, needed := parse_unit(numbers[role]))
                 with at(f"column {columns.title(column)}"):
-                    values = values * parse_unit(stated).factor(parse_unit(numbers[role]))
+                    values = values * stated.factor(needed)
             limit = 90 if role.startswith("lat") else 360 if role.startswith("lon") else np.inf
             for row in np.flatnonzero(~(np.abs(values) <= limit) | np.isinf(values))[:1]:
                 cause = "is empty" if np.isnan(values[row]) else f"holds {values[row]:g}, which is no {role}"

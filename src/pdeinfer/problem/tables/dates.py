@@ -3,15 +3,20 @@
 import datetime
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from pdeinfer.errors import InputError
 from pdeinfer.problem.messages import shorten
+from pdeinfer.problem.units import fitting_unit, parse_unit
 
 _YEAR_FIRST = re.compile(r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)(?!\d)")
 _YEAR_LAST = re.compile(r"(\d\d?)([-/.]) ?(\d\d?)\2 ?(\d{4}|\d\d)(?![\d])")
 _MONTH_NAME = re.compile(r"(?i)(?<![a-z])(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*(?![a-z])")
-_DURATION = re.compile(r"(\d+):([0-5]\d):([0-5]\d(?:[.,]\d+)?)")
+_DURATION = re.compile(r"(?:(\d+) days?,? )?(\d+):([0-5]\d):([0-5]\d(?:[.,]\d+)?)")
+_ISO_DURATION = re.compile(r"P(?=.*[DHMS]$)(?:(\d+)D)?(?:T(?:(\d+)H)?(?:(\d+)M)?(?:(\d+(?:\.\d+)?)S)?)?")
+_EPOCH = re.compile(r"(?i)(\w+) since (\d+)-(\d+)-(\d+)(?:[ T]+(\d\d?)(?::(\d+)(?::([\d.]+))?)?)?\s*(.*)")
+_OFFSET = r"\s*([-+\u2212]?)(\d\d?):?(\d\d)?"
 _CLOCK = re.compile(r"(?i)([01]?\d|2[0-4]):([0-5]\d)(?::([0-5]\d(?:[.,]\d+)?))?(?:\s*([ap])m)?")
 
 
@@ -24,6 +29,7 @@ class CellError(InputError):
 
 
 def is_date(cell: Any) -> bool:
+    """Whether the cell is a date, or text that begins like one."""
     if not isinstance(cell, str):
         return isinstance(cell, datetime.date)
     text = cell.strip()
@@ -32,11 +38,15 @@ def is_date(cell: Any) -> bool:
 
 
 def duration(cell: Any) -> float | None:
-    """The seconds in a cell such as 01:30:00."""
+    """The seconds in a cell such as 40:30:00, 1 day 16:30:00 or PT40H30M."""
+    if isinstance(cell, datetime.datetime) and cell.timetuple()[:2] in ((1900, 1), (1900, 2)):
+        cell = cell - datetime.datetime(1899, 12, 31)  # as a spreadsheet holds a time of day past 24:00
     if isinstance(cell, datetime.timedelta):
         return cell.total_seconds()
-    match = _DURATION.fullmatch(str(cell).strip())
-    return int(match[1]) * 3600 + int(match[2]) * 60 + float(match[3].replace(",", ".")) if match else None
+    if not (match := _DURATION.fullmatch(str(cell).strip()) or _ISO_DURATION.fullmatch(str(cell).strip())):
+        return None
+    days, hours, minutes, seconds = (float((part or "0").replace(",", ".")) for part in match.groups())
+    return days * 86400 + hours * 3600 + minutes * 60 + seconds
 
 
 def time_of_day(cell: Any) -> float | None:
@@ -55,23 +65,59 @@ def parse_date(text: str) -> datetime.datetime:
         raise InputError(f'{shorten(text)} is not a date in the form "2025-05-01 13:30"') from None
 
 
-def seconds_between(start: datetime.datetime, moment: datetime.datetime) -> float:
+def zone_in(text: str) -> datetime.timezone | None:
+    """The zone in a text such as "Date (UTC)" or "Date Time, GMT-04:00"."""
+    if not (match := re.search(rf"(?i)(?<![a-z])(?:UTC|GMT)(?![a-z])(?:{_OFFSET}(?!\d))?", text)):
+        return None
+    minutes = (60 * int(match[2] or 0) + int(match[3] or 0)) * (1 if match[1] in (None, "", "+") else -1)
+    return datetime.timezone(datetime.timedelta(minutes=minutes)) if abs(minutes) < 1440 else None
+
+
+def epoch(units: str) -> tuple[float, datetime.datetime]:
+    """The seconds in one step of a time axis in CF's "hours since 2025-05-01 00:00 -06:00", and when it is zero."""
+    match = _EPOCH.fullmatch(units.strip())
+    step = match and fitting_unit(match[1], parse_unit("s"))
+    if match and step and step.scale < 1e6 and re.fullmatch(rf"(?:Z|UTC|GMT)?(?:{_OFFSET})?", match[8]):
+        with suppress(ValueError, OverflowError):
+            moment = datetime.datetime(*(int(part or 0) for part in match.groups()[1:6]))  # type: ignore[arg-type]
+            moment += datetime.timedelta(seconds=float(match[7] or 0))
+            return step.factor(parse_unit("s")), moment.replace(tzinfo=zone_in("UTC" + match[8].lstrip("ZUTCGM")))
+    raise InputError(f"the times are in {shorten(units)}, and not in days or shorter steps since a date")
+
+
+def seconds_between(start: datetime.datetime, moment: datetime.datetime, calendar: str | None = None) -> float:
+    """The time from `start` to `moment`, counted in one of CF's calendars if it is given."""
     if (start.tzinfo is None) != (moment.tzinfo is None):
         raise InputError(
             f"of {moment.isoformat()} and the domain's start, {start.isoformat()}, only one has a time zone; "
             "write the start as the table's dates are written"
         )
-    return (moment - start).total_seconds()
+    if calendar is None:
+        return (moment - start).total_seconds()
+    import cftime
+
+    try:
+        first, second = (
+            cftime.datetime(*each.timetuple()[:6], each.microsecond, calendar=calendar.lower())
+            - (each.utcoffset() or datetime.timedelta())
+            for each in (start, moment)
+        )
+    except ValueError as error:
+        raise InputError(f"in the calendar {shorten(calendar)}: {error}") from None
+    return (second - first).total_seconds()
 
 
 def parse_dates(cells: Sequence[Any], pattern: str | None) -> list[datetime.datetime]:
+    """The dates in a column, by a `pattern` in strftime codes or else in any of the usual forms."""
     texts = [f"{cell:.0f}" if isinstance(cell, float) else str(cell).strip() for cell in cells]
     day_first = pattern is None and _day_first(texts)
     moments = []
     for index, (cell, text) in enumerate(zip(cells, texts, strict=True)):
         try:
+            text, days = re.subn(r"(?<=[ T])24(?=:00(?::00(?:\.0+)?)?(?![:.\d]))", "00", text)  # the end of a day
             stated = pattern and not isinstance(cell, datetime.date)
-            moments.append(datetime.datetime.strptime(text, pattern or "") if stated else _read(text, day_first))
+            moment = datetime.datetime.strptime(text, pattern or "") if stated else _read(text, day_first)
+            moments.append(moment + datetime.timedelta(days))
         except (ValueError, OverflowError, re.error):
             wanted = (
                 f"a date in the form {pattern}" if pattern else 'a date; state its form, as in date_format = "%d/%m/%y"'
@@ -107,7 +153,8 @@ def _read(text: str, day_first: bool) -> datetime.datetime:
     except ValueError:
         from dateutil.parser import parse
 
-        return parse(text, tzinfos=_zone)
+        # dateutil would read UTC+2 as POSIX does, with the opposite sign.
+        return parse(re.sub(r"(?i)(?:UTC|GMT)\s*(?=[-+]\d)", "", text.replace("\u2212", "-")), tzinfos=_zone)
 
 
 def _zone(name: str | None, offset: int | None) -> datetime.tzinfo | None:

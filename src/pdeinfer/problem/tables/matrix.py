@@ -13,6 +13,7 @@ from pdeinfer.problem.tables.sheet import Wanted
 
 
 def read_matrix(given: Any, files: Files) -> np.ndarray:
+    """The matrix in the file that `given` names, or in its rows."""
     if isinstance(given, str):
         keys = SourceKeys(file=given, missing=[])
         width = len(read_sheet(keys, Wanted([]), files).headers)

@@ -30,12 +30,13 @@ def _clean(cell: str) -> str:
 
 
 def is_blank(cell: Any) -> bool:
+    """Whether the cell is empty, or holds a usual word for a gap."""
     return cell.strip().casefold() in _BLANKS if isinstance(cell, str) else cell is None or bool(cell != cell)
 
 
 def marks_of(cell: str) -> list[str]:
     """The decimal marks with which `cell` is a number."""
-    return [mark for mark, pattern in _NUMBER.items() if pattern.fullmatch(_clean(cell))]
+    return [mark for mark, pattern in _NUMBER.items() if pattern.fullmatch(_clean(cell).removesuffix("%").rstrip())]
 
 
 def is_datum(cell: Any) -> bool:
@@ -64,13 +65,8 @@ def refuse_grouped(cells: Sequence[Any], numbers: np.ndarray) -> None:
     Every cell with a comma must allow that reading. The sign is then a last digit that is always 0, which decimals
     would not need, or a whole number beside them that is far larger than they would be.
     """
-    marked = []
-    for index, cell in enumerate(cells):
-        if isinstance(cell, str) and "," in cell:
-            if len(marks_of(cell)) < 2:
-                return
-            marked.append(index)
-    if not marked:
+    marked = [index for index, cell in enumerate(cells) if isinstance(cell, str) and "," in cell]
+    if not marked or any(len(marks_of(cells[index])) < 2 for index in marked):
         return
     whole = np.nanmax(np.abs(np.delete(numbers, marked)), initial=0.0)
     if all(_clean(cells[index]).endswith("0") for index in marked) or whole > 10 * np.abs(numbers[marked]).min():
@@ -81,11 +77,11 @@ def refuse_grouped(cells: Sequence[Any], numbers: np.ndarray) -> None:
         )
 
 
-def parse_numbers(cells: Sequence[Any] | np.ndarray, mark: str | None) -> np.ndarray:
-    """NaN for a blank. With no `mark`, a cell that needs one is refused."""
+def parse_numbers(cells: Sequence[Any] | np.ndarray, mark: str | None, percent: float | None) -> np.ndarray:
+    """The numbers, NaN for a blank, and `percent` for 1%. With no `mark`, a cell that needs one is refused."""
     numbers = _quickly(cells, mark)
     if numbers is None:
-        numbers = np.array([_number(index, cell, mark) for index, cell in enumerate(cells)], dtype=float)
+        numbers = np.array([_number(index, cell, mark, percent) for index, cell in enumerate(cells)], dtype=float)
     if len(infinite := np.flatnonzero(np.isinf(numbers))):
         raise CellError(int(infinite[0]), f"{shorten(cells[infinite[0]])} is not a finite number")
     return numbers
@@ -103,18 +99,20 @@ def _quickly(cells: Sequence[Any] | np.ndarray, mark: str | None) -> np.ndarray 
         return None
 
 
-def _number(index: int, cell: Any, mark: str | None) -> float:
+def _number(index: int, cell: Any, mark: str | None, percent: float | None) -> float:
     if is_blank(cell):
         return np.nan
     if isinstance(cell, Real | Decimal) and not isinstance(cell, bool):
         return float(str(cell))  # an integer beyond the range of floats becomes infinite
     text, marks = _clean(str(cell)), marks_of(str(cell))
     if not marks:
-        advice = f"if it marks a gap, say so with missing = [{shorten(text, 20)}]"
+        advice = f'if it marks a gap, write missing = [{shorten(text, 20)}]; skip = ["..."] leaves out rows of text'
         raise CellError(index, f"{shorten(text)} is not a number; {advice}")
     advice = 'state the decimal mark with decimal = "." or decimal = ","'
     if mark is None and ("." in text or "," in text):
         raise CellError(index, f"{shorten(text)} is ambiguous: its mark may set off decimals or thousands; {advice}")
     if (mark or ".") not in marks:
         raise CellError(index, f"{shorten(text)} is not a number with the decimal mark {mark!r}")
-    return float(text.translate(_TO_PYTHON[mark or "."]))
+    if text.endswith("%") and percent is None:
+        raise CellError(index, f"{shorten(text)} is a percentage, but the column's unit has dimensions")
+    return float(text.rstrip("%").translate(_TO_PYTHON[mark or "."])) * ((text.endswith("%") and percent) or 1)

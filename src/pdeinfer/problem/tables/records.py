@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from pdeinfer.problem.messages import at, listing, no_such
 from pdeinfer.problem.statement import Axis
 from pdeinfer.problem.tables.columns import Columns, has_label, time_value
 from pdeinfer.problem.tables.formats import read_sheet
-from pdeinfer.problem.tables.headers import Name, find, header_text, split_unit
+from pdeinfer.problem.tables.headers import Name, find, header_text, stems
 from pdeinfer.problem.tables.sheet import Wanted
 from pdeinfer.problem.units import PURE, Unit, magnitude, parse_unit
 
@@ -23,6 +23,8 @@ _LIKE_SD = re.compile(r"(?i)sigma|std(ev|dev|err)?|se|err(or)?|noise|uncertainty
 
 @dataclass(frozen=True)
 class Request:
+    """What the problem needs of a table."""
+
     axes: Sequence[Axis]
     has_units: bool  # a problem without units ignores those in headers
     unit: Unit | None = None  # of the values, unless the table states another
@@ -33,6 +35,7 @@ class Request:
 
 
 def read_records(keys: SourceKeys, request: Request, files: Files) -> Arrays:
+    """The records, and an account of how they were read."""
     roles = [*(axis.name for axis in request.axes), "value", *(["sd", "sensor"] if request.measured else [])]
     for section, valid in (("columns", roles), ("units", roles), ("at", roles[: len(request.axes)])):
         for name in getattr(keys, section):
@@ -58,15 +61,6 @@ def _wanted(keys: SourceKeys, request: Request, roles: Sequence[str]) -> Wanted:
     return Wanted([name for each in names.values() for name in each], [*sensor, *labels])
 
 
-def _in_any_case(text: str, needed: Unit | None) -> Unit:
-    """A header in capitals or title case spoils its unit: [MIN] is none, and [S] is no time."""
-    for spelling in (text, text.lower()):
-        with suppress(InputError):
-            if needed is None or parse_unit(spelling).dimensions == needed.dimensions:
-                return parse_unit(spelling)
-    return parse_unit(text)
-
-
 class _Records:
     """A wide table has several value columns. Every array here is shaped (value columns, rows) until the end."""
 
@@ -76,8 +70,9 @@ class _Records:
         for role in sorted(roles, key=lambda role: role not in keys.columns):
             if indices := self._find(role):
                 self.found[role] = indices
-        if len(self.found.get("t", ())) == 2 and columns.joins_clock(*self.found["t"]):
-            del self.found["t"][1]
+        if "t" in self.found and columns.joins(self.found["t"]):
+            del self.found["t"][1:]
+        self.units: dict[tuple[str, int], tuple[Unit, str]] = {}  # and their sources, by role and column
         self.count = len(self.found["value"])
         self.axes = [axis for axis in request.axes if request.measured or axis.name in (*self.found, *keys.at)]
         lists = {role: len(each) for role, each in self.found.items() if len(each) > 1}
@@ -107,27 +102,23 @@ class _Records:
         return []
 
     def _unit(self, role: str, column: int, default: Unit | None) -> Unit:
-        if role in self.keys.units:
-            with at(f"units.{role}"):
-                return parse_unit(self.keys.units[role])
-        stated = self.columns.sheet.unit(column)
-        if not self.request.has_units or stated is None:
+        if not self.request.has_units and role not in self.keys.units:
             return default or PURE
-        try:
-            return _in_any_case(stated, default)
-        except InputError as error:
-            advice = f'state the unit with units = {{ {role} = "..." }}'
-            raise InputError(f"column {self.columns.title(column)}: {error} ({advice})") from None
+        if (role, column) not in self.units:
+            self.units[role, column] = self.columns.unit(column, role, default)
+        return self.units[role, column][0]
 
-    def _numbers(self, role: str, target: Unit, *, difference: bool = False) -> np.ndarray:
+    def _numbers(self, role: str, target: Unit) -> np.ndarray:
         converted = []
         for column in self.found[role]:
             if role == "t" and (self.keys.date_format or self.columns.holds_times(column)):
                 converted.append(self.columns.times(column))
+                self.units[role, column] = target, "its dates or times"
                 continue
-            unit, numbers = self._unit(role, column, target), self.columns.numbers(column)
+            unit = self._unit(role, column, target)
+            numbers = self.columns.numbers(column, unit, role)
             with at(f"column {self.columns.title(column)}, read as {role}"):
-                converted.append(numbers * unit.factor(target) if difference else unit.convert(numbers, target))
+                converted.append(numbers * unit.factor(target) if role == "sd" else unit.convert(numbers, target))
         return np.stack(converted)
 
     def _coordinate(self, axis: Axis) -> np.ndarray:
@@ -155,7 +146,7 @@ class _Records:
     def _select(self, selections: Mapping[str, SelectionKeys]) -> np.ndarray:
         defaults = {axis.name: parse_unit(axis.unit) for axis in self.axes} | {"value": self.unit, "sd": self.unit}
         roles = {
-            role: (column, self._unit(role, column, defaults[role]) if role in defaults else PURE)
+            role: (column, partial(self._unit, role, column, defaults[role]) if role in defaults else Unit)
             for role, (column, *others) in self.found.items()
             if not others
         }
@@ -180,7 +171,7 @@ class _Records:
         parts = {"value": self._numbers("value", self.unit), "lines": sheet.lines[columns.rows]}
         coordinates = [np.broadcast_to(self._coordinate(axis), chosen.shape) for axis in self.axes]
         if "sd" in self.found:
-            parts["sd"] = self._numbers("sd", self.unit, difference=True)
+            parts["sd"] = self._numbers("sd", self.unit)
         if (sensors := self._sensors()) is not None:
             parts["sensor"] = sensors
         with at("holdout"):
@@ -193,13 +184,28 @@ class _Records:
             raise InputError("no row is complete: each lacks a value or a coordinate")
         records = {name: np.broadcast_to(part, kept.shape)[kept] for name, part in parts.items()}
         records["points"] = np.array([each[kept] for each in coordinates]).reshape(-1, kept.sum()).T.copy()
+        self._refuse_summary(records)
         gaps = np.broadcast_to(parts["lines"], kept.shape)[chosen & ~kept]
         return records | self._account(gaps)
+
+    def _refuse_summary(self, records: Arrays) -> None:
+        """A last row with a label of its own and the sum or the mean of those above is hardly a measurement."""
+        table = np.column_stack([records["points"], records["value"]])[: len(records["lines"]) // self.count]
+        for line, label in self.columns.sheet.last_labels.items() if self.keys.skip is None else ():
+            for row in np.flatnonzero(records["lines"][: len(table)] == line):
+                above, spread = table[:row], np.std(table[: row + 1 if row < 3 else row], axis=0)
+                tolerance = spread * (0.05 if np.count_nonzero(spread) > 1 else 0.005)
+                alike = [np.abs(each(above, axis=0) - table[row]) <= tolerance for each in (np.sum, np.mean) if row > 2]
+                if alike and spread[-1] and (np.any(alike, axis=0) | (spread == 0)).all():
+                    advice = f"write skip = [{label!r}] to leave it out, or skip = [] if it is a measurement"
+                    raise InputError(
+                        f"{self.columns.sheet.line_word} {line} is the sum or mean of those above; {advice}"
+                    )
 
     def _account(self, gaps: np.ndarray) -> Arrays:
         sheet, notes = self.columns.sheet, list(self.columns.sheet.notes)
         if self.request.measured and "sd" not in self.found:
-            unused = [header for header in sheet.headers if _LIKE_SD.fullmatch(split_unit(header)[0])]
+            unused = [header for header in sheet.headers if _LIKE_SD.fullmatch(stems(header)[2])]
             notes += [f"the column {header!r} is not used; if it is the sd, say so under columns" for header in unused]
         if len(gaps):
             lines = listing(np.unique(gaps).tolist(), 5)
@@ -209,7 +215,9 @@ class _Records:
             notes.append(
                 f"{sheet.skipped} {sheet.line_word}{'s' * (sheet.skipped > 1)} of text in or below the table skipped"
             )
+        units = [(self.columns.title(i), role, str(unit), source) for (role, i), (unit, source) in self.units.items()]
         return {
+            "column_units": np.array(units, dtype=str).reshape(-1, 4),
             "axes": np.array([axis.name for axis in self.axes], dtype=str),
             "unit": np.array(self.unit.label or ""),
             "line_word": np.array(sheet.line_word),

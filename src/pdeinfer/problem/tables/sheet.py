@@ -1,25 +1,30 @@
-"""A table's cells under its headers, and how they are found among title rows, blank rows and footers."""
+"""A table's cells under its headers, and how they are found among title rows, notes, comments and footers."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import chain, islice
+from itertools import chain, islice, takewhile
 from typing import Any
 
 import numpy as np
 
 from pdeinfer.errors import InputError
-from pdeinfer.problem.tables.headers import Name, count_present, find, header_text, split_unit
+from pdeinfer.problem.tables.headers import COMMENT_MARK, Name, count_present, find, header_text, stems
 from pdeinfer.problem.tables.numbers import decimal_mark, has_three_decimals, is_blank, is_datum
+from pdeinfer.problem.units import everyday_unit
 
 HEAD = 300  # the header is looked for among this many lines
+_NOTE_ROWS = 12  # at most, between the header and the numbers
+_COMMENT = re.compile(rf"\s*(?:{COMMENT_MARK})")
 
 type Row = tuple[int, Sequence[Any]]  # its line in the file, and its cells
 
 
 @dataclass(frozen=True)
 class Wanted:
-    numeric: Sequence[Name]  # the columns that hold numbers or dates, of those that may be read
+    """The columns that may be read."""
+
+    numeric: Sequence[Name]  # those that hold numbers or dates
     labels: Sequence[Name] = ()
 
     @property
@@ -27,170 +32,181 @@ class Wanted:
         return [*self.numeric, *self.labels]
 
     def indices(self, headers: Sequence[str]) -> list[int]:
-        return sorted({index for name in self.all if (index := find(name, headers)) is not None})
+        """Where they are among `headers`. A column of milliseconds comes with the time of day before it."""
+        found = {index for name in self.all if (index := find(name, headers)) is not None}
+        return sorted(found | {index + 1 for index in found if precedes_milliseconds(index, headers)})
+
+
+def precedes_milliseconds(column: int, headers: Sequence[str]) -> bool:
+    """Whether the next column is headed by nothing but that unit."""
+    return bool(re.fullmatch(r"(?i)ms(ec)?|millisec(onds?)?", "".join(headers[column + 1 : column + 2])))
 
 
 @dataclass
 class Sheet:
+    """The wanted columns of a table of any format, with all that the file says about them."""
+
     headers: list[str]  # empty texts where there is no header
-    cells: Callable[[int], Any]  # a column, by its index
-    lines: np.ndarray  # where each row is in the file
-    units: dict[int, str] = field(default_factory=dict)  # from a row under the header, or a file's attributes
+    cells: dict[int, Any] = field(default_factory=dict)  # a list, or an array of numbers, by the column's index
+    lines: np.ndarray = field(default_factory=lambda: np.zeros(0, int))  # where each row is in the file
+    line_word: str = "row"
+    above: list[Row] = field(default_factory=list)  # the rows before the header
+    under: list[Row] = field(default_factory=list)  # the rows of units or notes under it
+    attributes: dict[int, dict[str, str]] = field(default_factory=dict)  # units and calendar, as in netCDF
+    percent_lines: Callable[[int], list[int] | None] = lambda column: []  # where a fraction shows as %; None if unknown
+    last_labels: dict[int, str] = field(default_factory=dict)  # by line, of the last rows if they begin with a word
     decimal: str | None = "."  # None where nothing shows which it is
-    line_word: str = "line"
-    notes: list[str] = field(default_factory=list)
-    skipped: int = 0
     doubtful_commas: bool = False  # whether 1,020 may be a whole number, though other cells have decimal commas
-
-    def unit(self, column: int) -> str | None:
-        return self.units.get(column) or split_unit(self.headers[column])[1]
-
-
-def _is_empty(cells: Sequence[Any]) -> bool:
-    for cell in cells:  # noqa: SIM110 (a generator costs more than the rest of reading a row)
-        if cell.strip() if isinstance(cell, str) else cell is not None:
-            return False
-    return True
+    skipped: int = 0
+    notes: list[str] = field(default_factory=list)
 
 
-def _is_comment(cells: Sequence[Any]) -> bool:
-    first = cells[0]
-    return isinstance(first, str) and first.lstrip().startswith(("#", "//", "% ")) and not is_blank(first)
+def _filled(cell: Any) -> bool:
+    return bool(cell.strip()) if isinstance(cell, str) else cell is not None
 
 
-def _headers(cells: Sequence[Any]) -> list[str]:
-    headers = ["" if cell is None else header_text(cell) for cell in cells]
-    if headers[0].startswith("#"):  # as NumPy writes its header
-        headers[0] = headers[0].lstrip("# ")
-    return headers
+def _width(cells: Sequence[Any]) -> int:
+    return max((index + 1 for index, cell in enumerate(cells) if _filled(cell)), default=0)
 
 
-def _holds_data(cells: Sequence[Any]) -> bool:
-    return not _is_comment(cells) and 2 * sum(map(is_datum, cells)) >= sum(not is_blank(cell) for cell in cells) > 0
+def is_comment(cells: Sequence[Any]) -> bool:
+    """Whether the row begins with a comment mark."""
+    return isinstance(cells[0], str) and bool(_COMMENT.match(cells[0])) and not is_blank(cells[0])
 
 
-def names_found(cells: Sequence[Any], wanted: Wanted) -> int:
-    if not len(cells) or (
-        len(cells) > 20 and all(map(is_datum, cells[:20]))
-    ):  # long rows of numbers are costly to search
-        return 0
-    return count_present([name for name in wanted.all if isinstance(name, str)], _headers(cells))
-
-
-def _locate(head: Sequence[Row], wanted: Wanted) -> tuple[int | None, int]:
-    """Which row is the header, if any, and which is the first below it."""
-    found = [names_found(cells, wanted) for _, cells in head]
-    numbered = [name for name in wanted.numeric if isinstance(name, int)]
-    if max(found) and not (numbered and max(found) == 1 and len(numbered) > 1):
-        header = found.index(max(found))
-        return header, header + 1
-    widths = [_width(cells) for _, cells in head if _holds_data(cells)] or [_width(head[-1][1])]
-    least = max(numbered, default=int(np.median(widths)))
-    for index, (_, cells) in enumerate(head):
-        used = [cells[number - 1] for number in numbered if number <= len(cells)]
-        data = any(map(is_datum, used)) and not any(map(_is_word, used))
-        if _width(cells) >= least and not _is_comment(cells) and (data if numbered else _holds_data(cells)):
-            above = head[index - 1][1] if index else []
-            headed = _width(above) >= least and (len(above) == len(cells) or not _is_comment(above))
-            return index - 1 if headed else None, index
-    return 0, 1
+def _texts(cells: Sequence[Any]) -> list[str]:
+    """A header may stand behind a comment mark, as NumPy writes it."""
+    first, *others = map(header_text, cells)
+    return [_COMMENT.sub("", first, count=1).strip() if is_comment([first]) else first, *others]
 
 
 def _is_word(cell: Any) -> bool:
     """A damaged number is no word, so that a first row with one is refused and not taken for a header."""
-    return (
-        isinstance(cell, str)
-        and not is_blank(cell)
-        and not re.search(r"(?i)(?<![^\W\d])\d|^\W*inf", split_unit(cell[:300])[0])
-    )
+    if not isinstance(cell, str) or is_blank(cell):
+        return False
+    return not re.search(r"(?i)(?<![^\W\d])\d|^\W*inf", stems(cell[:300])[2])
 
 
-def _width(cells: Sequence[Any]) -> int:
-    return max((index + 1 for index, cell in enumerate(cells) if not _is_empty([cell])), default=0)
+def _holds_data(cells: Sequence[Any]) -> bool:
+    return not is_comment(cells) and 2 * sum(map(is_datum, cells)) >= sum(not is_blank(cell) for cell in cells) > 0
 
 
-def from_rows(rows: Iterable[Row], wanted: Wanted, *, aligned: bool = True, line_word: str = "line") -> Sheet:
-    """`aligned` is false where blanks separate the cells, so that a missing one shifts the rest."""
-    filled = (row for row in rows if not _is_empty(row[1]))
+def names_found(cells: Sequence[Any], wanted: Wanted) -> int:
+    """How many of the wanted headers are in a row. A long row of numbers, which is costly to search, has none."""
+    if not len(cells) or (len(cells) > 20 and all(map(is_datum, cells[:20]))):
+        return 0
+    return count_present([name for name in wanted.all if isinstance(name, str)], _texts(cells))
+
+
+def _locate(head: Sequence[Row], wanted: Wanted) -> tuple[int | None, int]:
+    """Which row is the header, if any, and which is the first below it."""
+    rows = [cells for _, cells in head]
+    found = [names_found(cells, wanted) for cells in rows]
+    numbered = [name for name in wanted.numeric if isinstance(name, int)]
+    usual = int(np.median([_width(cells) for cells in rows if _holds_data(cells)] or [_width(rows[-1])]))
+    if max(found) > (len(numbered) > 1):  # a title may name the columns too
+        start = found.index(max(found))
+        later = takewhile(
+            lambda i: i == start or _width(rows[i]) < usual or not _holds_data(rows[i]), range(start, len(rows))
+        )
+        header = max(later, key=lambda i: (found[i], _width(rows[i]) >= usual, not is_comment(rows[i])))
+        return header, header + 1
+    least = max(numbered, default=usual)
+    for index, cells in enumerate(rows):
+        used = [cells[number - 1] for number in numbered if number <= len(cells)]
+        data = any(map(is_datum, used)) and not any(map(_is_word, used)) if numbered else _holds_data(cells)
+        if data and _width(cells) >= least and not is_comment(cells):
+            above = _header_above(rows[:index], len(cells), least)
+            return above, index if above is None else above + 1
+    return 0, 1
+
+
+def _header_above(rows: Sequence[Sequence[Any]], length: int, least: int) -> int | None:
+    """The last of `rows`, or the full row above it if rows of units or notes follow that."""
+    if not rows or not (len(rows[-1]) == length or (_width(rows[-1]) >= least and not is_comment(rows[-1]))):
+        return None
+    header = len(rows) - 1 if _width(rows[-1]) >= least else None
+    for index in range(len(rows) - 2, max(len(rows) - _NOTE_ROWS, -1), -1):
+        own, below = _texts(rows[index]), _texts(rows[index + 1])
+        if len(own) != length or any(map(is_datum, own + below)) or is_comment(rows[index]) != is_comment(rows[-1]):
+            break
+        # Two columns look like the names and values of a preamble, unless units follow.
+        if all(own) and (
+            length > 2 or not any(re.match(r"[^\W\d]", text) and not everyday_unit(text) for text in below)
+        ):
+            header = index
+    return header
+
+
+def _is_note(cells: Sequence[Any], numeric: Sequence[int]) -> bool:
+    """Whether a row under the header holds words, such as units, in place of numbers."""
+    texts = _texts(cells)
+    used = [texts[index] for index in numeric if index < len(texts)]
+    if any(is_datum(text.lstrip("<>")) for text in used):
+        return False
+    return not all(map(is_blank, used)) or not (any(map(is_datum, texts)) or all(map(is_blank, texts)))
+
+
+def from_rows(rows: Iterable[Row], wanted: Wanted, skip: Sequence[str], line_word: str, *, aligned: bool) -> Sheet:
+    """The table among a file's rows. They are not `aligned` if blanks separate the cells, as a gap shifts the rest."""
+    filled = (row for row in rows if any(map(_filled, row[1])))
     head = list(islice(filled, HEAD))
     if not head:
         raise InputError("the table is empty")
     header, first = _locate(head, wanted)
-    width = len(head[first if header is None else header][1])
-    headers = [""] * width if header is None else _headers(head[header][1])
-    used, numeric = wanted.indices(headers), Wanted(wanted.numeric).indices(headers)
-    sheet = Sheet(headers, lambda column: [], np.zeros(0, int), line_word=line_word)
-    if header is not None and first < len(head) - 1 and _is_unit_row(head[first][1], numeric):
-        cells = _headers(head[first][1])
-        sheet.units = {index: split_unit(cell)[1] or cell for index, cell in enumerate(cells) if cell}
-        sheet.notes.append(f"{line_word} {head[first][0]} is taken for the columns' units")
+    headers = [""] * len(head[first][1]) if header is None else _texts(head[header][1])
+    sheet = Sheet(headers, {index: [] for index in wanted.indices(headers)}, line_word=line_word)
+    numeric = Wanted(wanted.numeric).indices(headers)
+    top = first if header is None else header
+    while header is not None and first < min(len(head) - 1, top + _NOTE_ROWS) and _is_note(head[first][1], numeric):
+        sheet.under.append((head[first][0], _texts(head[first][1])))
+        sheet.notes.append(f"{line_word} {head[first][0]} is taken for units or notes")
         first += 1
-    if above := head[: first if header is None else header]:
-        sheet.notes.append(f"{len(above)} {line_word}{'s' * (len(above) > 1)} above the table skipped")
-    body = _Body(sheet, used, numeric, None if header is None else head[header][1], aligned)
-    body.read(chain(head[first:], filled))
+    sheet.above = [(line, _texts(cells if aligned else [" ".join(cells)])) for line, cells in head[:top]]
+    sheet.notes += [f"{top} {line_word}{'s' * (top > 1)} above the table skipped"] * bool(top)
+    repeated, lines = [cells for _, cells in head[top:first]], []
+    for line, cells in _measurements(chain(head[first:], filled), sheet, numeric, repeated, tuple(skip)):
+        if len(cells) != len(headers):
+            if _width(cells) > len(headers) or not aligned:
+                advice = "; decimal commas between commas need quotes, or another separator" * aligned
+                raise InputError(
+                    f"{line_word} {line} has {_width(cells)} cells, but the table has {len(headers)} columns{advice}"
+                )
+            cells = [*cells, *[""] * (len(headers) - len(cells))]
+        lines.append(line)
+        for index, column in sheet.cells.items():
+            column.append(cells[index])
+    sheet.lines = np.array(lines, int)
     sample = [cell for _, cells in head[first:] if _holds_data(cells) for cell in cells]
-    sheet.decimal = decimal_mark(chain(*(body.columns[index] for index in numeric), sample))
+    sheet.decimal = decimal_mark(chain(*(sheet.cells[index] for index in numeric), sample))
     sheet.doubtful_commas = sheet.decimal == "," and not has_three_decimals(sample)
     return sheet
 
 
-def _is_unit_row(cells: Sequence[Any], numeric: Sequence[int]) -> bool:
-    used = [cells[index] for index in numeric if index < len(cells)]
-    words = [cell for cell in used if not is_blank(cell)]
-    return bool(words) and not any(map(is_datum, words)) and not _is_comment(cells)
-
-
-class _Body:
-    """Collects the used columns, and keeps no others in memory."""
-
-    def __init__(
-        self, sheet: Sheet, used: Sequence[int], numeric: Sequence[int], header: Sequence[Any] | None, aligned: bool
-    ) -> None:
-        self.sheet, self.numeric, self.header, self.aligned = sheet, numeric, header, aligned
-        self.columns: dict[int, list[Any]] = {index: [] for index in used}
-        self.lines: list[int] = []
-
-    def read(self, rows: Iterable[Row]) -> None:
-        width, doubtful = len(self.sheet.headers), []
-        for line, cells in rows:
-            if cells == self.header or (_is_comment(cells) and not self._is_measurement(cells)):
-                self.sheet.skipped += 1
-            elif self._is_prose(cells):
-                doubtful.append((line, cells))  # a footer, unless more data follow
-            else:
-                for row in doubtful:
-                    self._keep(*row, width)
-                doubtful.clear()
-                self._keep(line, cells, width)
-        if len({cells[0] for _, cells in doubtful}) < len(doubtful) and self._is_measurement(doubtful[0][1]):
-            for row in doubtful:  # a sensor that is called "mean"
-                self._keep(*row, width)
-        else:
-            self.sheet.skipped += len(doubtful)
-        self.sheet.cells, self.sheet.lines = self.columns.__getitem__, np.array(self.lines, int)
-
-    def _is_measurement(self, cells: Sequence[Any]) -> bool:
-        """Whether the row is a label followed by numbers, whatever that label looks like."""
-        return 0 not in self.numeric and all(index < len(cells) and is_datum(cells[index]) for index in self.numeric)
-
-    def _is_prose(self, cells: Sequence[Any]) -> bool:
-        first = cells[0]
-        if not isinstance(first, str) or first[:1].isdigit():
-            return False
-        if first.strip().rstrip(":").casefold() in ("total", "totals", "sum", "mean", "average"):
-            return True
-        words = bool(first.strip()) and not is_blank(first) and not is_datum(first) and not first[1:2].isdigit()
-        return words and (0 in self.numeric or not any(is_datum(cells[i]) for i in self.numeric if i < len(cells)))
-
-    def _keep(self, line: int, cells: Sequence[Any], width: int) -> None:
-        if len(cells) != width:
-            if _width(cells) > width or not self.aligned:
-                raise InputError(
-                    f"{self.sheet.line_word} {line} has {_width(cells)} cells, but the table has {width} columns"
-                    + "; decimal commas between commas need quotes, or another separator" * self.aligned
-                )
-            cells = [*cells, *[""] * (width - len(cells))]
-        self.lines.append(line)
-        for index, column in self.columns.items():
-            column.append(cells[index])
+def _measurements(
+    rows: Iterable[Row], sheet: Sheet, numeric: Sequence[int], repeated: list[Sequence[Any]], skip: tuple[str, ...]
+) -> Iterator[Row]:
+    """The rows that are no comment, repeated header or footer. The others are counted in `sheet`."""
+    prose: list[Row] = []  # a footer, unless more data follow
+    labelled: dict[str, int] = {}  # the line of each first word, or 0 if it comes twice
+    for line, cells in rows:
+        place = 0 if cells[0] else next(index for index, cell in enumerate(cells) if _filled(cell))
+        first = cells[place].strip() if isinstance(cells[place], str) else ""
+        if cells in repeated or first.startswith(skip):
+            sheet.skipped += 1
+            continue
+        if first and not first[0].isdigit() and (is_comment([first]) or not first[1:2].isdigit()):
+            data = [index < len(cells) and is_datum(cells[index]) for index in numeric]
+            if is_comment([first]) and (place in numeric or not all(data)):  # but #1 may be a sensor
+                sheet.skipped += 1
+                continue
+            if not is_blank(first) and not is_datum(first):
+                if place in numeric or not any(data):
+                    prose.append((line, cells))
+                    continue
+                labelled[first] = 0 if first in labelled else line
+        yield from prose
+        prose.clear()
+        yield line, cells
+    sheet.skipped += len(prose)
+    sheet.last_labels = {line: label for label, line in list(labelled.items())[-5:] if line}

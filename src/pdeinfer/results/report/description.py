@@ -63,6 +63,13 @@ def data_table(statement: Statement) -> Rows:
     return without_empty_columns(rows)
 
 
+def columns_table(statement: Statement) -> Rows:
+    """Each column that was read with a unit, and where that unit came from."""
+    return without_empty_columns(
+        [["table", "column", "read as", "in", "unit from"], *map(list, statement.column_units)]
+    )
+
+
 def _noise(table: Table) -> str:
     return NOISE.get(table.noise, table.noise) if table.sd is None else f"sd {_extent(table.sd)}"
 

@@ -1,5 +1,7 @@
 """Simulated tables in the form that their entries expect: the same headers and units, long or wide."""
 
+import gzip
+import io
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,9 +11,12 @@ import pandas as pd
 
 from pdeinfer.errors import InputError
 from pdeinfer.problem.keys import SourceKeys, listed
+from pdeinfer.problem.messages import at
 from pdeinfer.problem.statement import Axis, Domain
-from pdeinfer.problem.tables.headers import split_unit
+from pdeinfer.problem.tables import sheet as read
+from pdeinfer.problem.tables.column_units import column_unit
 from pdeinfer.problem.units import parse_unit
+from pdeinfer.studies.spreadsheets import inert
 
 FIRST_TAG = 10**7  # clear of the numbers that stand for a missing value
 
@@ -72,22 +77,39 @@ def joined(sheets: Sequence[Sheet]) -> pd.DataFrame:
 
 
 def write(frame: pd.DataFrame, path: Path, keys: SourceKeys) -> None:
-    match path.suffix.lower():
+    """Save a table in the format of the file's ending. Text stays text when a spreadsheet opens it."""
+    packed = path.suffix.lower() == ".gz"
+    stream = io.BytesIO()
+    match (path.with_suffix("") if packed else path).suffix.lower():
         case ".xlsx":
-            frame.to_excel(path, index=False, sheet_name=keys.sheet if isinstance(keys.sheet, str) else "data")
+            with pd.ExcelWriter(stream, engine="xlsxwriter") as writer:
+                sheet = writer.book.add_worksheet(keys.sheet if isinstance(keys.sheet, str) else "data")
+                sheet.add_write_handler(str, lambda own, *cell: own.write_string(*cell) if cell[2] else None)
+                frame.to_excel(writer, index=False, sheet_name=sheet.name)
         case ".parquet" | ".pq":
-            import polars
+            from arro3.core import Array, DataType, Table
+            from arro3.io import write_parquet
 
-            polars.DataFrame(frame.to_dict("list"), strict=False).write_parquet(path)
+            def array(cells: pd.Series) -> Array:
+                if cells.dtype.kind in "fiu":
+                    return Array(np.ascontiguousarray(cells))
+                return Array([None if pd.isna(cell) else str(cell) for cell in cells], DataType.string())
+
+            write_parquet(Table.from_pydict({name: array(frame[name]) for name in frame}), stream)
         case ".nc" | ".nc4" | ".cdf":
-            frame.rename_axis("row").to_xarray().to_netcdf(path, engine="h5netcdf")
-        case ".xls" | ".xlsm" | ".xlsb" | ".ods":
+            frame.rename_axis("row").to_xarray().to_netcdf(stream, engine="h5netcdf")
+        case ".xls" | ".xlsm" | ".xlsb" | ".ods" | ".mat" | ".npz":
             raise InputError(f"simulate cannot write {path.name}; name the file .csv or .xlsx in the problem")
         case suffix:
             separator = keys.separator or ("\t" if suffix == ".tsv" else ";" if keys.decimal == "," else ",")
-            frame.to_csv(
-                path, index=False, sep=separator, decimal=keys.decimal or ".", float_format="%.12g", lineterminator="\n"
+            text = inert(frame).to_csv(
+                index=False, sep=separator, decimal=keys.decimal or ".", float_format="%.12g", lineterminator="\n"
             )
+            try:
+                stream.write(text.encode(keys.encoding or "utf-8"))
+            except UnicodeError as error:
+                raise InputError(f"{path.name} cannot be written in its encoding: {error}") from None
+    path.write_bytes(gzip.compress(stream.getvalue(), mtime=0) if packed else stream.getvalue())
 
 
 def _headers(keys: SourceKeys, role: str) -> list[str]:
@@ -117,9 +139,15 @@ def _as_written(keys: SourceKeys, axis: Axis, values: np.ndarray) -> list[np.nda
     unit = parse_unit(axis.unit)
     if axis.start is not None and "t" not in keys.units:
         moments = pd.Timestamp(axis.start) + pd.to_timedelta(values * unit.scale, "s").round("us")
-        split = len(_headers(keys, "t")) == 2
-        dates = [each.date().isoformat() if split else each.isoformat(" ") for each in moments]
-        clock = [np.array([each.time().isoformat() for each in moments])] if split else []
-        return [np.asarray(moments.strftime(keys.date_format) if keys.date_format else dates), *clock]
-    stated = keys.units.get(axis.name) or split_unit(_header(keys, axis.name))[1]
-    return [unit.convert(values, parse_unit(stated)) if stated and axis.unit else values]
+        count, pattern = len(_headers(keys, "t")), keys.date_format
+        if pattern and count == len(pattern.split()) > 2:
+            return [np.asarray(moments.strftime(part)) for part in pattern.split()]
+        dates = [each.date().isoformat() if count == 2 else each.isoformat(" ") for each in moments]
+        clock = [np.array([each.time().isoformat() for each in moments])] * (count == 2)
+        return [np.asarray(moments.strftime(pattern) if pattern else dates), *clock]
+    if not axis.unit:
+        return [values]
+    if axis.name in keys.units:
+        return [unit.convert(values, parse_unit(keys.units[axis.name]))]
+    with at(f"column {_header(keys, axis.name)!r}"):
+        return [unit.convert(values, column_unit(read.Sheet(_headers(keys, axis.name)), 0, axis.name, unit)[0])]
