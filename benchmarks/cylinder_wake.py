@@ -34,7 +34,7 @@ def problem_of(wake, points):
             "dx(u) + dy(v) = 0",
         ],
         data=data,
-        model={"kind": "network"},
+        model={"kind": "network", "hidden": [26, 26, 26]},
     )
 
 

@@ -31,7 +31,6 @@ if TYPE_CHECKING:
 
 
 _PREFERRED = ("elements", "kernel", "network")
-_EXACT_ON_NETWORKS = ("auto", "hmc", "nuts")  # under equations; the others get a trained network, linearised
 _CHECKED_DRAWS = 400
 
 
@@ -163,14 +162,9 @@ def _posterior(
     from pdeinfer.posterior.likelihood.noise import Noise
     from pdeinfer.posterior.posterior import Posterior
 
-    noise, build = Noise.of(statement), registry.builder(kind).build
-    if kind == "network" and statement.equations and problem.engine.kind not in _EXACT_ON_NETWORKS:
-        from pdeinfer.models.collocation.network import trained
-
-        build = trained.build
-        if problem.engine.kind == "dropout":
-            return Posterior(statement, trained.untrained(statement, problem.model), noise)
-    return Posterior(statement, build(statement, problem.model, noise, seed, progress, stop), noise)
+    noise = Noise.of(statement)
+    model = registry.builder(kind).build(statement, problem.model, noise, seed, progress, stop, problem.engine.kind)
+    return Posterior(statement, model, noise)
 
 
 def _checkpoint(problem: Problem, path: Path, restart: bool) -> "Checkpoint":

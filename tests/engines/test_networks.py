@@ -159,3 +159,10 @@ def test_approximations_that_are_known_to_be_far_off_are_not_trusted(shared, tmp
     assert "importance weights" in [
         check.name for check in fit(problem, "elements", Run()).draws.checks if not check.passed
     ]
+
+
+@pytest.mark.parametrize("engine", ["hmc", "laplace", "dropout"])
+def test_the_default_network_is_the_same_under_every_engine(engine, monkeypatch):
+    monkeypatch.setattr("pdeinfer.models.collocation.network.training._LEVELS", [(0.1, 1)])  # training is not at stake
+    problem = oscillator(kind=engine).replace(model={"kind": "network"})
+    assert pdeinfer.posterior_of(problem).model.describe()["hidden"] == [50, 50]

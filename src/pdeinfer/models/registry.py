@@ -23,8 +23,9 @@ class Builder(Protocol):
         seed: int,
         progress: Progress,
         stop: Callable[[], bool],
+        engine: str,
     ) -> Any:
-        """Return the model of `statement` under the keys of [model]."""
+        """Return the model of `statement` under the keys of [model]. `engine` decides at most how it is solved."""
 
     def restore(self, statement: Statement, settings: Any, state: Mapping[str, np.ndarray]) -> Any:
         """Return the model whose `state` a result has stored."""

@@ -7,13 +7,12 @@ from pdeinfer.symbolic.calculus import has_point_source
 
 
 def obstacle(statement: Statement) -> str | None:
+    """Return why collocation cannot solve the problem, or None."""
     if not statement.fields or not statement.domain.axes:
         return "it needs a field and a domain"
     for axis in statement.domain.axes:
         if math.isinf(axis.high):
             return f"the domain is infinite along {axis.name}; give it a finite end"
-    if statement.functions:
-        return f"it has no unknown functions; list {statement.functions[0].name} among the fields instead"
     for equation in statement.equations:
         if has_point_source(equation.left) or has_point_source(equation.right):
             return f"{equation.place} holds a point source, which collocation points cannot see"

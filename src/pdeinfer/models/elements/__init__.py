@@ -36,6 +36,7 @@ def build(
     seed: int = 0,
     progress: Progress = unwatched,
     stop: Callable[[], bool] = lambda: False,
+    engine: str = "auto",
 ) -> "ForwardModel":
     """At a resolution that is fine enough for the posterior, whatever the seed."""
     from pdeinfer.models.elements.discretisation.grading import first_layers

@@ -6,9 +6,9 @@ from pdeinfer.symbolic.expression import Field, Normal
 
 
 def obstacle(statement: Statement) -> str | None:
-    for unknown in statement.functions:
-        if "shape" not in unknown.prior.parameters or statement.domain.names == ("row",):
-            return f"{unknown.name} is an unknown function, and only Cells with a shape, on a domain, can be passed on"
+    """Return why a user's solver cannot serve the problem, or None."""
+    if statement.functions and statement.domain.names == ("row",):
+        return f"{statement.functions[0].name} is an unknown function, which needs a [domain]"
     named = [(table.observe, table.expression) for table in (*statement.tables, *statement.held_out)]
     for name, expression in (*named, *((each.name, each.expression) for each in statement.defined)):
         if any(isinstance(leaf, Normal) or (isinstance(leaf, Field) and leaf.axes) for leaf in leaves(expression)):

@@ -137,7 +137,8 @@ class BlackBox(ForwardModel):
         detail = f"{self.failures} of {self.runs} runs failed" + (
             f", the first {self.first_failure}" * bool(self.failures)
         )
-        return [Check("external runs", True, detail, verdict="note")] if self.runs else []
+        runs = [Check("external runs", True, detail, verdict="note")] if self.runs else []
+        return [*runs, *self.prior.checks(latents)]
 
     def describe(self) -> dict[str, Any]:
         return {"solver": getattr(self.solver, "__name__", type(self.solver).__name__), "derivatives": "none"}

@@ -26,6 +26,7 @@ def build(
     seed: int,
     progress: Progress,
     stop: Callable[[], bool] = lambda: False,
+    engine: str = "auto",
 ) -> ForwardModel:
     if (settings.function is None) == (settings.url is None):
         raise InputError("model: an external model needs either a function, passed from Python, or a UM-Bridge url")

@@ -5,12 +5,15 @@ as solver(parameters) and gives a prediction for each row of the tables, held ou
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import sparse
 
 from pdeinfer.errors import InputError
 from pdeinfer.posterior.model import Array, Constants, Observable, observables_of
+from pdeinfer.posterior.prior.matern import Matern
 from pdeinfer.posterior.prior.prior import Prior
 from pdeinfer.posterior.prior.transforms import namespace
 from pdeinfer.problem.messages import listing
@@ -19,7 +22,22 @@ from pdeinfer.symbolic import calculus
 from pdeinfer.symbolic.expression import Field, Normal
 
 
+class Drawn(NamedTuple):
+    """One draw of a Matern field, which the solver calls with a NumPy array for each of the field's coordinates."""
+
+    function: Matern
+    coefficients: Array
+
+    def __call__(self, *coordinates: np.ndarray) -> Array:
+        if len(coordinates) != len(self.function.axes):
+            raise InputError(f"the external model must call a Matern unknown with {listing(self.function.axes)}")
+        points = np.stack(np.broadcast_arrays(*coordinates), axis=-1, dtype=float)
+        return self.function.stencil(points.reshape(-1, len(coordinates)))(self.coefficients).reshape(points.shape[:-1])
+
+
 class Plan:
+    """The arguments of a user's solver for a latent vector, and the reading of its answer."""
+
     def __init__(self, statement: Statement) -> None:
         self.statement = statement
         self.prior = Prior.of(statement)
@@ -36,12 +54,33 @@ class Plan:
         scalars = self.prior.scalars.values(latent)
         if namespace(latent) is np:
             scalars = {name: float(value) for name, value in scalars.items()}
-        parameters = {**self.statement.constants, **(constants or {}), **scalars, **self.prior.coefficients(latent)}
+        parameters = {**self.statement.constants, **(constants or {}), **scalars}
+        for name, coefficients in self.prior.coefficients(latent).items():
+            function = self.prior.functions[name]
+            parameters[name] = Drawn(function, coefficients) if isinstance(function, Matern) else coefficients
         if not self.statement.fields:
             return (parameters,)
         names = self.statement.domain.names
         points = np.concatenate([np.empty((0, len(names))), *(observable.points for observable in observables)])
         return parameters, dict(zip(names, points.T.copy(), strict=True))
+
+    @cached_property
+    def sampling(self) -> sparse.csr_array:
+        """From the prior's flat values to a server's inputs, which hold a Matern field on an even lattice."""
+        blocks = []
+        for block in self.prior.blocks.values():
+            if isinstance(block, Matern):
+                counts = [len(vectors) + wraps for vectors, wraps in zip(block.vectors, block.periodic, strict=True)]
+                lattice = np.meshgrid(*map(np.linspace, *block.bounds.T, counts), indexing="ij")
+                blocks.append(block.stencil(np.column_stack([each.ravel("F") for each in lattice])).matrix)
+            else:
+                blocks.append(sparse.eye_array(block.width))
+        return sparse.block_diag(blocks, format="csr")
+
+    def joined(self, parameters: Mapping[str, Any]) -> np.ndarray:
+        """Return a server's inputs, given the `parameters` that a function would be called with."""
+        values = (parameters[name] for name in (*self.prior.names, *self.prior.functions))
+        return self.sampling @ np.hstack([each.coefficients if isinstance(each, Drawn) else each for each in values])
 
     def read(
         self, answer: Any, latent: Array, observables: Sequence[Observable], constants: Constants = None

@@ -25,9 +25,9 @@ class Served(BlackBox):
             raise InputError(
                 "fields: a UM-Bridge model predicts the tables' rows, not fields; leave out fields and observe"
             )
-        names = [*plan.prior.names, *plan.prior.functions]
+        address, config = settings.url or "", settings.config or {}
         return Served(
-            plan, Client(settings.url or "", settings.name, settings.config or {}, settings.timeout, names, plan.size)
+            plan, Client(address, settings.name, config, settings.timeout, plan.joined, plan.sampling.shape[0])
         )
 
     def observe(self, latents: np.ndarray, observables: Observables = None, constants: Constants = None) -> np.ndarray:
@@ -49,13 +49,14 @@ class ServedWithDerivatives(Served):
     def linearize(self, latent: np.ndarray, observables: Observables = None) -> Linearization:
         if observables is not None:
             return super().linearize(latent, observables)
-        client, values, rows = self.solver, self.prior.flat(latent), self._fitted_rows()
+        client, values, rows = self.solver, self.plan.sampling @ self.prior.flat(latent), self._fitted_rows()
 
         def push(change: np.ndarray) -> np.ndarray:
-            return client.push(values, self.prior.jvp(latent, change))[rows]
+            return client.push(values, self.plan.sampling @ self.prior.jvp(latent, change))[rows]
 
         def pull(weights: np.ndarray) -> np.ndarray:
-            return self.prior.vjp(latent, client.pull(values, np.bincount(rows, weights, sum(self.plan.rows.values()))))
+            gradient = client.pull(values, np.bincount(rows, weights, sum(self.plan.rows.values())))
+            return self.prior.vjp(latent, gradient @ self.plan.sampling)
 
         def forward(changes: np.ndarray) -> np.ndarray:
             if client.supports("ApplyJacobian"):

@@ -9,6 +9,7 @@ import numpy as np
 from jax.tree import static
 
 from pdeinfer.models.external.black_box import BlackBox
+from pdeinfer.posterior.checks import Check
 from pdeinfer.posterior.model import (
     Array,
     Constants,
@@ -59,6 +60,9 @@ class Traced(PyTree, ForwardModel):
     def linearize(self, latent: np.ndarray, observables: Observables = None) -> Linearization:
         jacobian = cache(lambda: np.asarray(_jacobian(self, _Asked(observables, None), latent)))
         return Linearization.dense(self.observe(latent[None], observables)[0], jacobian)
+
+    def checks(self, latents: np.ndarray) -> list[Check]:
+        return self.prior.checks(latents)
 
     def describe(self) -> dict[str, Any]:
         return self.box.describe() | {"derivatives": "JAX"}

@@ -3,7 +3,7 @@
 import http.client
 import json
 import selectors
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -28,7 +28,7 @@ class Client:
     name: str | None
     config: Mapping[str, Any]
     timeout: float
-    unknowns: Sequence[str]
+    inputs: Callable[[Mapping[str, Any]], np.ndarray]  # joins the unknowns' values
     size: int
     waiter: Waiter = field(default_factory=Waiter, init=False)
 
@@ -116,7 +116,7 @@ class Client:
         return output
 
     def __call__(self, parameters: Mapping[str, Any]) -> np.ndarray:
-        return self._ask("Evaluate", np.hstack([parameters[name] for name in self.unknowns]))
+        return self._ask("Evaluate", self.inputs(parameters))
 
     def push(self, values: np.ndarray, change: np.ndarray) -> np.ndarray:
         """The Jacobian-vector product J v."""

@@ -25,6 +25,7 @@ def build(
     seed: int,
     progress: Progress,
     stop: Callable[[], bool] = lambda: False,
+    engine: str = "auto",
 ) -> "ForwardModel":
     from pdeinfer.models.mantle.model import MantleModel
 

@@ -12,6 +12,8 @@ from pdeinfer.posterior.prior.transforms import Transform
 from pdeinfer.problem.statement import Unknown
 from pdeinfer.symbolic.algebra import Array
 
+_THINNEST = 1e-9  # of a box over which a mean is taken
+
 
 class Cells(Elementwise):
     """Constant on each of equal cells, the first axis running fastest, or on each named region of the mesh."""
@@ -41,6 +43,19 @@ class Cells(Elementwise):
         else:
             columns = self.regions[cells]
         return Stencil(np.reshape(columns, (-1, 1)), np.full((len(points), 1), float(not along)), self.size)
+
+    def averaging(self, points: np.ndarray, reach: np.ndarray) -> Stencil:
+        """Return the map to the means of equal cells over boxes that extend by `reach` to each side of `points`."""
+        ends = (points + np.multiply.outer([-1, 1], reach) - self.bounds[:, 0]) / np.ptp(self.bounds, axis=1)
+        low, high = np.clip(ends, 0, 1 - 2 * _THINNEST) * self.shape
+        high = np.maximum(high, low + _THINNEST)
+        factors = []
+        for axis in reversed(range(len(self.shape))):
+            start, stop = low[:, axis, None], high[:, axis, None]
+            indices = np.floor(start).astype(int) + np.arange(int((stop - np.floor(start)).max(initial=0)) + 1)
+            shares = np.maximum(np.minimum(stop, indices + 1) - np.maximum(start, indices), 0) / (stop - start)
+            factors.append(Stencil(np.minimum(indices, self.shape[axis] - 1), shares, self.shape[axis]))
+        return Stencil.product(factors)
 
     def adopt(self, other: "Cells", latents: np.ndarray) -> np.ndarray:
         """Return `latents`, which mean the same at every resolution."""

@@ -112,6 +112,11 @@ class Matern(PyTree):
         modes[common] = latents.reshape((*batch, *other.modes))[common]
         return modes.reshape(*batch, self.size)
 
+    def short_waves(self, latents: np.ndarray) -> np.ndarray:
+        """Return the part of the coefficients that a grid with half as many cells could not hold."""
+        kept = [np.arange(modes) < modes - nodes // 2 for nodes, modes in map(np.shape, self.vectors)]
+        return self.jvp(latents, latents * ~reduce(np.logical_and.outer, kept).ravel())
+
     def stencil(self, points: np.ndarray, along: tuple[str, ...] = (), cells: np.ndarray | None = None) -> Stencil:
         """Return the map to a derivative at `points`. Past the finite part of an axis the field is constant."""
         clipped = np.where(self.periodic, points, np.clip(points, *self.bounds.T))
@@ -120,14 +125,14 @@ class Matern(PyTree):
         total = 0.0
         for turn in np.ndindex(*[len(self.axes)] * len(along)):
             factor = math.prod(slopes[axis][k] if axis in slopes else 0 for k, axis in zip(turn, along, strict=True))
-            columns, weights = np.zeros((len(points), 1), np.int32), np.full((len(points), 1), float(factor))
-            for k, count in enumerate(map(len, self.vectors)):
-                indices, shares = _stencil(position[:, k], count, self.periodic[k], self.degree, turn.count(k))
-                shape = len(points), columns.shape[1] * indices.shape[1]
-                columns = (columns[:, :, None] * count + indices[:, None]).reshape(shape)
-                weights = (weights[:, :, None] * shares[:, None]).reshape(shape)
-            total = total + weights
-        return Stencil(columns, total, self.width)
+            unit = Stencil(np.zeros((len(points), 1), np.int32), np.full((len(points), 1), float(factor)), width=1)
+            lines = (
+                _lagrange(position[:, k], len(vectors), self.periodic[k], self.degree, order=turn.count(k))
+                for k, vectors in enumerate(self.vectors)
+            )
+            term = Stencil.product([unit, *lines])
+            total = total + term.weights
+        return Stencil(term.columns, total, self.width)
 
 
 def _rotation(angle: float, dimension: int) -> np.ndarray:
@@ -166,13 +171,12 @@ def _along_axes(matrices: Sequence[Array], vectors: Array) -> Array:
     return moved.reshape(*batch, math.prod(len(matrix) for matrix in matrices))
 
 
-def _stencil(
-    position: np.ndarray, count: int, periodic: bool, degree: int, order: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """The nodes and weights of Lagrange interpolation, or of its derivative, on a grid of whole numbers."""
+def _lagrange(position: np.ndarray, count: int, periodic: bool, degree: int, order: int) -> Stencil:
+    """Lagrange interpolation, or its derivative of this order, on a grid of whole numbers."""
     degree = min(degree, count - 1)
     first = np.floor(position).astype(np.int32) - degree // 2
     first = first if periodic else np.clip(first, 0, count - 1 - degree)
     offsets = np.arange(degree + 1, dtype=np.int32)
     span = max(degree, 1)
-    return (first[:, None] + offsets) % count, lagrange(offsets / span, (position - first) / span, order) / span**order
+    weights = lagrange(offsets / span, (position - first) / span, order) / span**order
+    return Stencil((first[:, None] + offsets) % count, weights, count)

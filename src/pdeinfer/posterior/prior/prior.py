@@ -10,6 +10,7 @@ import numpy as np
 from jax.tree import static
 
 from pdeinfer.mesh.mesh import Mesh
+from pdeinfer.posterior.checks import Check
 from pdeinfer.posterior.prior.cells import Cells
 from pdeinfer.posterior.prior.matern import Matern
 from pdeinfer.posterior.prior.scalars import Unknowns
@@ -23,6 +24,7 @@ from pdeinfer.symbolic.calculus import leaves
 from pdeinfer.symbolic.expression import Expression, Function
 
 SCALARS = "@scalars"  # the name of the first block
+_SHORT_WAVES = 0.7  # of the posterior sd; the still shorter ones, which the grid lacks, are smaller again
 
 
 class Prior(PyTree):
@@ -140,12 +142,36 @@ class Prior(PyTree):
         carried = [own.adopt(source, latents[..., other.slices[name]]) for name, own, source in pairs]  # type: ignore[arg-type]
         return _joined([latents[..., : self.scalars.size], *carried])
 
-    def stencil(self, leaf: Function, domain: Domain, points: np.ndarray) -> Stencil:
-        """Return the linear map from a function's coefficients to `leaf` at `points` (count, the domain's axes)."""
-        function, cells = self.functions[leaf.name], None
-        if isinstance(function, Cells) and function.regions is not None and domain.mesh is not None:
-            cells = domain.mesh.locate(points[:, : domain.mesh.dimension]).cells
-        return function.stencil(points[:, [domain.names.index(axis) for axis in function.axes]], leaf.axes, cells)
+    def checks(self, latents: np.ndarray) -> list[Check]:
+        """Return whether each Matern field's grid is fine enough for these draws, for a model that never refines it."""
+        checks = []
+        for name, function in self.functions.items():
+            if isinstance(function, Matern) and len(latents) > 1:
+                own = latents[:, self.slices[name]]
+                with np.errstate(all="ignore"):
+                    share = np.sqrt(np.mean(function.short_waves(own) ** 2) / function(own).var(axis=0).mean())
+                detail = f"the shortest waves of its grid make {share:.0%} of its sd; the limit is {_SHORT_WAVES:.0%}"
+                advice = 'The data resolve finer detail than the grid. Shorten its length, or use model = "elements".'
+                checks.append(Check(f"grid of {name}", bool(share <= _SHORT_WAVES), detail, advice))
+        return checks
+
+    def stencil(self, leaf: Function, domain: Domain, points: np.ndarray, reach: np.ndarray | None = None) -> Stencil:
+        """Return the linear map from a function's coefficients to `leaf` at `points` (count, the domain's axes).
+
+        With a `reach`, shaped like `points`, a function that jumps is averaged over that distance to each side.
+        """
+        function, mesh = self.functions[leaf.name], domain.mesh
+        own = [domain.names.index(axis) for axis in function.axes]
+        if isinstance(function, Matern) or leaf.axes:
+            return function.stencil(points[:, own], leaf.axes, cells=np.zeros(len(points), int))
+        if function.regions is None or mesh is None:
+            return (
+                function.stencil(points[:, own]) if reach is None else function.averaging(points[:, own], reach[:, own])
+            )
+        signs = np.array(list(itertools.product((-1, 1), repeat=points.shape[1])))
+        corners = points[None] if reach is None else points + signs[:, None] * reach
+        regions = np.column_stack([function.regions[mesh.locate(at[:, : mesh.dimension]).cells] for at in corners])
+        return Stencil(regions, np.full(regions.shape, 1 / len(corners)), function.width)
 
     def bind(
         self, statement: Statement, latents: Array, expression: Expression, points: np.ndarray, side: Side | None = None

@@ -1,5 +1,7 @@
 """The interpolation operator from an unknown function's coefficients to its values at points."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from jax.tree import static
 from scipy import sparse
@@ -15,6 +17,17 @@ class Stencil(PyTree):
     columns: Array  # (points, entries)
     weights: Array
     width: int = static()
+
+    @staticmethod
+    def product(factors: Sequence["Stencil"]) -> "Stencil":
+        """Return the map from a grid, the last axis running fastest, given one along each of its axes."""
+        columns, weights, width = factors[0].columns, factors[0].weights, factors[0].width
+        for factor in factors[1:]:
+            shape = len(columns), columns.shape[1] * factor.columns.shape[1]
+            columns = (columns[:, :, None] * factor.width + factor.columns[:, None]).reshape(shape)
+            weights = (weights[:, :, None] * factor.weights[:, None]).reshape(shape)
+            width *= factor.width
+        return Stencil(columns, weights, width)
 
     @property
     def matrix(self) -> sparse.csr_array:

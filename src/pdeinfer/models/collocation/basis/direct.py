@@ -95,7 +95,7 @@ class Direct(Linear, ForwardModel):
         return reader.on_basis(basis, latents[:, self.prior.size :], parameters, observables)
 
     def checks(self, latents: np.ndarray) -> list[Check]:
-        return list(self.origin.content.checks)
+        return [*self.origin.content.checks, *self.prior.checks(latents)]
 
     def describe(self) -> dict[str, Any]:
         return self.origin.content.basis.describe()

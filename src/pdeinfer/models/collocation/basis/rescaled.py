@@ -12,6 +12,7 @@ from typing import Any, Protocol
 import jax
 import numpy as np
 
+from pdeinfer.models.collocation.basis.sites import prior_of
 from pdeinfer.posterior.checks import Check
 from pdeinfer.posterior.model import (
     Array,
@@ -50,7 +51,11 @@ class Rescaling(PyTree):
         count, fields, axes = len(statement.unknowns), len(statement.fields), len(statement.domain.axes)
         lengths = "length" in settings.infer
         to_amplitudes = np.eye(count, fields, fields + axes * lengths - count) * ("amplitude" in settings.infer)
-        return Rescaling(stretch, AMPLITUDE_SD * to_amplitudes, LENGTH_SD * lengths * np.eye(count, axes, axes - count))
+        to_lengths = lengths * np.eye(count, axes, axes - count)
+        functions = [(0, prior_of(statement).size - count), (0, 0)]
+        return Rescaling(
+            stretch, AMPLITUDE_SD * np.pad(to_amplitudes, functions), LENGTH_SD * np.pad(to_lengths, functions)
+        )
 
     def __call__(self, latent: Array) -> Array:
         xp, count = namespace(self, latent), len(self.to_lengths)

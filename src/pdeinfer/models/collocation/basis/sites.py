@@ -6,6 +6,7 @@ from functools import lru_cache
 import numpy as np
 from jax.tree import static
 
+from pdeinfer.errors import InputError
 from pdeinfer.posterior.model import Array, Observable, observables_of
 from pdeinfer.posterior.prior.prior import Prior
 from pdeinfer.posterior.prior.stencil import Stencil
@@ -18,11 +19,19 @@ from pdeinfer.symbolic.expression import Expression, Field, Function, Leaf, Para
 
 type Jets = Mapping[Field, Array]  # the fields and their derivatives at a site's points: (..., points)
 
+_MOST_LATENTS = 4200  # of the prior, as each has a dense column in every Jacobian
+
 
 @lru_cache(maxsize=4)
 def prior_of(statement: Statement) -> Prior:
     """Return the prior that all sites and bases of `statement` share."""
-    return Prior.of(statement)
+    prior = Prior.of(statement)
+    if statement.functions and prior.size > _MOST_LATENTS:
+        raise InputError(
+            f"unknowns: the unknown functions have {prior.size:,} coefficients, above the limit of {_MOST_LATENTS:,} "
+            'for the kernel and network models; use model = "elements"'
+        )
+    return prior
 
 
 class Site(PyTree):
@@ -44,7 +53,9 @@ class Site(PyTree):
         points: np.ndarray,
         side: Side | None = None,
         weights: np.ndarray | None = None,
+        reach: np.ndarray | None = None,
     ) -> "Site":
+        """Return the site at `points`. Functions that jump are averaged over the `reach` of each, if given."""
         points = np.asarray(points, float)
         leaves = sorted({leaf for expression in expressions for leaf in calculus.leaves(expression)}, key=repr)
         unknown = {each.name for each in statement.functions}
@@ -53,7 +64,7 @@ class Site(PyTree):
         return Site(
             points=points,
             known=tuple(map(statement.bind(points, side), known)),
-            stencils=tuple(prior_of(statement).stencil(leaf, statement.domain, points) for leaf in functions),
+            stencils=tuple(prior_of(statement).stencil(leaf, statement.domain, points, reach) for leaf in functions),
             weights=weights,
             expressions=tuple(map(calculus.expand, expressions)),
             known_leaves=known,

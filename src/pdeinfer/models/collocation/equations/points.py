@@ -15,15 +15,16 @@ from functools import cached_property
 import numpy as np
 
 from pdeinfer.models.collocation.basis.geometry import quadrature
-from pdeinfer.models.collocation.basis.scales import Scales, rms, typical_jets
+from pdeinfer.models.collocation.basis.scales import Scales, half_widths, rms, typical_jets
 from pdeinfer.models.collocation.basis.sites import Site, prior_of, table_sites
 from pdeinfer.problem.statement import Equation, Side, Statement
 from pdeinfer.symbolic.algebra import subtract
 from pdeinfer.symbolic.calculus import leaves
-from pdeinfer.symbolic.expression import Expression, Field
+from pdeinfer.symbolic.expression import Expression, Field, Function
 
 # Modes along a bounded space axis are wave-like, and Gauss points are pi / 2 times sparser than even ones mid-way.
 _POINTS_PER_MODE, _POINTS_PER_WAVE = 1.25, 1.65
+_BLUR = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +36,7 @@ class Collocation:
     unknowns: np.ndarray  # the latents at which it is taken
     square: bool = False
     placed: Sequence[tuple[np.ndarray, np.ndarray]] | None = None  # each group's points and weights, if stored
+    blurred: bool = False  # with jumps smeared further, to see how much their smearing matters
 
     @cached_property
     def groups(self) -> list[list[int]]:
@@ -76,7 +78,7 @@ class Collocation:
         residuals = [subtract(equation.left, equation.right) for equation in self.statement.equations]
         placed = self.placed or map(self._place, self.groups)
         return tuple(
-            Site.of(self.statement, [residuals[index] for index in group], points, side, weights)
+            Site.of(self.statement, [residuals[index] for index in group], points, side, weights, self._reach(points))
             for group, side, (points, weights) in zip(self.groups, self.sides, placed, strict=True)
         )
 
@@ -90,6 +92,27 @@ class Collocation:
             self.statement.domain, self.counts(first), first.side, first.initial, stiff=self.square
         )
         return points, np.sqrt(shares) / (self.tolerance * self._sizes[group, None])
+
+    def _reach(self, points: np.ndarray) -> np.ndarray | None:
+        """Half the spacing of the points. Read at points alone, a jump could lie anywhere between two of them."""
+        domain = self.statement.domain
+        if not self.has_jumps:
+            return None
+        if domain.mesh is not None:  # its scattered points lie closer than the basis resolves
+            return np.broadcast_to(half_widths(domain) / self.degrees, points.shape) if self.blurred else None
+        reach = np.zeros(points.shape)
+        for axis, coordinates in enumerate(points.T):
+            distinct, index = np.unique(coordinates, return_inverse=True)
+            reach[:, axis] = np.gradient(distinct)[index] / 2 if len(distinct) > 1 else 0.0
+        return reach * (_BLUR if self.blurred else 1)
+
+    @property
+    def has_jumps(self) -> bool:
+        """Whether the equations hold a `Cells` unknown."""
+        cells = {Function(each.name) for each in self.statement.functions if each.prior.family == "Cells"}
+        return bool(cells) and any(
+            cells & (leaves(each.left) | leaves(each.right)) for each in self.statement.equations
+        )
 
     def describe(self) -> dict[str, float]:
         return {"collocation_points": sum(len(site.points) for site in self.sites), "tolerance": self.tolerance}

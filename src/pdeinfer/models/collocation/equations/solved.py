@@ -156,7 +156,11 @@ class Solved(ForwardModel):
                 )
 
     def checks(self, latents: np.ndarray) -> list[Check]:
-        return [*self.build_checks, residual_check(self, self.collocation, latents, slice(self.prior.size, None))]
+        return [
+            *self.build_checks,
+            *self.prior.checks(latents),
+            residual_check(self, self.collocation, latents, slice(self.prior.size, None)),
+        ]
 
     def describe(self) -> dict[str, Any]:
         return self.basis.describe() | self.collocation.describe()

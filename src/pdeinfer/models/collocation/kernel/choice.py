@@ -12,6 +12,7 @@ from pdeinfer.models.collocation.basis.design import Basis
 from pdeinfer.models.collocation.basis.direct import Direct
 from pdeinfer.models.collocation.basis.rescaled import Rescaled, Rescaling
 from pdeinfer.models.collocation.basis.scales import Scales
+from pdeinfer.models.collocation.equations.fluxes import in_mixed_form
 from pdeinfer.models.collocation.equations.reference import restored_equations
 from pdeinfer.models.collocation.equations.solved import Solved
 from pdeinfer.models.collocation.kernel.enrichment import Corrected, correction, freed, restored_correction, roughness
@@ -35,10 +36,16 @@ _ROUGH, _SMOOTHER = 1.5, 3.5  # by so much the Matern kernel's smoothness exceed
 
 
 def build(
-    statement: Statement, settings: ModelSettings, noise: Noise, seed: int, progress: Progress, stop: Callable[[], bool]
+    statement: Statement,
+    settings: ModelSettings,
+    noise: Noise,
+    seed: int,
+    progress: Progress,
+    stop: Callable[[], bool],
+    engine: str = "auto",
 ) -> Direct | Rescaled | Solved:
-    """The same model whatever the seed."""
-    task = task_for("kernel", statement, settings, noise, progress, stop)
+    """Return the kernel model, the same whatever the seed and the engine."""
+    task = task_for("kernel", in_mixed_form(statement), settings, noise, progress, stop)
     family = _wide_limit(task) if _kernel(settings) == "network" else _stationary(task)
     unscaled = settings.weights == "standard" and _kernel(settings) == "network"
     estimate, checks = task.resolved(family, None if unscaled or freed(statement) == "everywhere" else family)
@@ -56,6 +63,7 @@ def build(
 def restore(
     statement: Statement, settings: ModelSettings, state: Mapping[str, np.ndarray]
 ) -> Direct | Rescaled | Solved:
+    statement = in_mixed_form(statement)
     basis = Modes.restore(statement, state)
     if settings.infer:
         return Rescaled(Direct.of(statement, basis), Rescaling.of(statement, settings, ModeStretch.restore(state)))

@@ -8,7 +8,8 @@ import numpy as np
 
 from pdeinfer.models.collocation.basis.design import Basis
 from pdeinfer.models.collocation.basis.rescaled import Rescaling
-from pdeinfer.models.collocation.basis.scales import Scales
+from pdeinfer.models.collocation.basis.scales import Scales, guess
+from pdeinfer.models.collocation.equations.fluxes import in_mixed_form
 from pdeinfer.models.collocation.equations.reference import restored_equations
 from pdeinfer.models.collocation.equations.solved import Solved
 from pdeinfer.models.collocation.equations.solver import Manner
@@ -26,15 +27,26 @@ from pdeinfer.problem.settings import ModelSettings
 from pdeinfer.problem.statement import Statement
 from pdeinfer.progress import Progress
 
+_SOLVING_ENGINES = ("auto", "hmc", "nuts")  # the others cannot move hidden weights that have no gradient
 _TUNING_WIDTH = 300  # a last layer so wide that the evidence depends little on the draw of the hidden weights
 
 
 def build(
-    statement: Statement, settings: ModelSettings, noise: Noise, seed: int, progress: Progress, stop: Callable[[], bool]
-) -> Network | RescaledNetwork | SolvingNetwork | Solved:
-    """The same model whatever the seed."""
+    statement: Statement,
+    settings: ModelSettings,
+    noise: Noise,
+    seed: int,
+    progress: Progress,
+    stop: Callable[[], bool],
+    engine: str = "auto",
+) -> Network | RescaledNetwork | SolvingNetwork | Solved | Trained:
+    """Return the network, the same whatever the seed. The `engine` decides only how it meets exact equations."""
+    statement, hidden = in_mixed_form(statement), settings.hidden or DEFAULT_HIDDEN
+    if statement.equations and engine not in _SOLVING_ENGINES:
+        scales = None if settings.weights == "standard" else guess(statement, settings)
+        untrained = Network.of(statement, Architecture.of(statement, hidden, scales))
+        return untrained if engine == "dropout" else Trained.of(untrained, noise, progress, stop)
     task = task_for("network", statement, settings, noise, progress, stop)
-    hidden = settings.hidden or DEFAULT_HIDDEN
     standard = Architecture.of(statement, hidden, None)  # also refuses a size past the limit at once
     tuning = None if settings.weights == "standard" else _family(task, (*hidden[:-1], _TUNING_WIDTH))
     if statement.equations:
@@ -58,6 +70,8 @@ def build(
 def restore(
     statement: Statement, settings: ModelSettings, state: Mapping[str, np.ndarray]
 ) -> Network | RescaledNetwork | SolvingNetwork | Solved | Trained:
+    """Return the network whose `state` a result has stored."""
+    statement = in_mixed_form(statement)
     architecture = Architecture.restore(statement, state)
     if "trained_point" in state:
         return Trained.restore(Network.of(statement, architecture), state)

@@ -47,7 +47,8 @@ class _Loss(NamedTuple):
 
 def training(posterior: Posterior, rate: float, steps: int, rng: np.random.Generator) -> Iterator[np.ndarray]:
     """Adam's path, as batches of latent vectors, each with its own dropped units set to zero."""
-    statement, network = posterior.statement, cast(Network, posterior.model)
+    network = cast(Network, posterior.model)
+    statement = network.statement
     architecture, equations = network.origin.content.architecture, Equations(statement, network)
     sites, weight = [*table_sites(statement, statement.tables), *equations.sites(rng)], np.zeros(0)
     if statement.equations:

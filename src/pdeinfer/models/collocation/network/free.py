@@ -18,6 +18,7 @@ from pdeinfer.models.collocation.basis.scales import shared_columns
 from pdeinfer.models.collocation.basis.sites import Site, observable_sites, prior_of, table_sites
 from pdeinfer.models.collocation.layers.architecture import Architecture, Features, Layers
 from pdeinfer.models.collocation.layers.sweep import Jet, Order, closure
+from pdeinfer.posterior.checks import Check
 from pdeinfer.posterior.model import (
     Array,
     Constants,
@@ -200,6 +201,10 @@ class Network(PyTree, ForwardModel):
         return self.rows.prior
 
     @property
+    def statement(self) -> Statement:
+        return self.origin.content.reader.statement
+
+    @property
     def inner(self) -> int:
         return self.rows.inner
 
@@ -253,6 +258,9 @@ class Network(PyTree, ForwardModel):
 
         width = 10 * max(architecture.layers.widths)
         return reader.read(observables, width, prepare, lambda prepared: np.hstack([read(*each) for each in prepared]))
+
+    def checks(self, latents: np.ndarray) -> list[Check]:
+        return self.prior.checks(latents)
 
     def describe(self) -> dict[str, Any]:
         return self.origin.content.architecture.describe()

@@ -151,6 +151,7 @@ class SolvingNetwork(ForwardModel):
     def checks(self, latents: np.ndarray) -> list[Check]:
         return [
             *self.build_checks,
+            *self.prior.checks(latents),
             residual_check(self, self.collocation, latents, slice(self.prior.size, self.inner)),
         ]
 

@@ -50,8 +50,8 @@ class RescaledNetwork(Rescaled):
     @property
     def layers(self) -> tuple[slice, ...]:
         """The factors act on whole layers, which makes them far stiffer than a weight."""
-        count = self.held
-        return *(slice(index, index + 1) for index in range(count)), slice(count, self.inner), *self.fixed.layers[1:]
+        ends = sorted({*range(self.prior.scalars.size + 1), self.held, self.inner})
+        return *map(slice, ends, ends[1:]), *self.fixed.layers[1:]
 
     def widened(self) -> None:
         return None

@@ -13,8 +13,6 @@ import numpy as np
 from scipy import linalg
 
 from pdeinfer.errors import InputError
-from pdeinfer.models.collocation.basis.scales import guess
-from pdeinfer.models.collocation.layers.architecture import Architecture
 from pdeinfer.models.collocation.network.free import Network
 from pdeinfer.models.collocation.network.training import Conditioned, Training
 from pdeinfer.posterior.checks import Check
@@ -22,39 +20,10 @@ from pdeinfer.posterior.likelihood.noise import Noise
 from pdeinfer.posterior.linearised import Linearised
 from pdeinfer.posterior.model import Constants, ForwardModel, Linearization, Observable, Observables, Traits
 from pdeinfer.posterior.prior.prior import Prior
-from pdeinfer.problem.settings import ModelSettings
-from pdeinfer.problem.statement import Statement
 from pdeinfer.progress import Progress
 
 MOST_WEIGHTS = 6000
 _ARRAYS = ("point", "shift", "by_unknowns", "root", "misses")
-
-
-def untrained(statement: Statement, settings: ModelSettings) -> Network:
-    """Deep and narrow by default, which solves equations best for its number of weights."""
-    hidden = settings.hidden or (20 if len(statement.domain.axes) < 3 else 26,) * 3
-    scales = None if settings.weights == "standard" else guess(statement, settings)
-    return Network.of(statement, Architecture.of(statement, hidden, scales))
-
-
-def build(
-    statement: Statement,
-    settings: ModelSettings,
-    noise: Noise,
-    seed: int,
-    progress: Progress,
-    stop: Callable[[], bool],
-) -> "Trained":
-    network = untrained(statement, settings)
-    if network.size > MOST_WEIGHTS:
-        raise InputError(
-            f"model.hidden: {network.size:,} weights is above the limit of {MOST_WEIGHTS:,} for training on equations"
-        )
-    training = Training(statement, network, noise)
-    training.run(progress, stop)
-    return Trained(
-        network, training.latent, *training.conditioned(), training.tolerances / training.equations.prior_sizes
-    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,6 +36,18 @@ class Trained(ForwardModel):
     by_unknowns: np.ndarray
     root: np.ndarray
     misses: np.ndarray  # each equation's tolerance, as a share of the residual of a prior draw
+
+    @staticmethod
+    def of(network: Network, noise: Noise, progress: Progress, stop: Callable[[], bool]) -> "Trained":
+        """Return the network trained on its problem's data and equations."""
+        if (weights := network.size - network.prior.size) > MOST_WEIGHTS:
+            raise InputError(
+                f"model.hidden: {weights:,} weights is above the limit of {MOST_WEIGHTS:,} for training on equations"
+            )
+        training = Training(network.statement, network, noise)
+        training.run(progress, stop)
+        misses = training.tolerances / training.equations.prior_sizes
+        return Trained(network, training.latent, *training.conditioned(), misses=misses)
 
     @staticmethod
     def restore(network: Network, state: Mapping[str, np.ndarray]) -> "Trained":

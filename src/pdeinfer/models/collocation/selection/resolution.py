@@ -11,7 +11,7 @@ import numpy as np
 from pdeinfer.errors import InferenceError
 from pdeinfer.models.collocation.basis.design import Basis
 from pdeinfer.models.collocation.basis.scales import Scales, guess
-from pdeinfer.models.collocation.basis.sites import Site
+from pdeinfer.models.collocation.basis.sites import Site, prior_of
 from pdeinfer.models.collocation.equations.points import Collocation
 from pdeinfer.models.collocation.equations.residuals import residual_check
 from pdeinfer.models.collocation.equations.solver import SMALL
@@ -132,7 +132,7 @@ class Task:
     def collocation(self, degrees: Degrees, estimate: Estimate | None = None) -> Collocation:
         """The tolerance starts well below the share of the fields that the data can resolve."""
         statement = self.statement
-        latent = np.full(len(statement.unknowns), 0.3) if estimate is None else estimate.unknowns.mean
+        latent = np.full(prior_of(statement).size, 0.3) if estimate is None else estimate.unknowns.mean
         level = np.zeros(self.noise.size) if estimate is None else estimate.noise_latent
         varying = [table.value - table.value.mean() for table in statement.tables]
         signal = self.noise.whiten(np.concatenate([np.zeros(0), *varying]), self.noise.observed, level)
@@ -155,7 +155,7 @@ class Task:
     def first_estimates(self, basis: Basis, degrees: Degrees) -> list[Estimate]:
         """From the centre of the prior and from draws of it; the best first."""
         self.progress("fitting the data", None)
-        collocation, count = self.collocation(degrees), len(self.statement.unknowns)
+        collocation, count = self.collocation(degrees), prior_of(self.statement).size
         draws = np.random.default_rng(0).standard_normal((_RESTARTS + 6, count + basis.size))
         draws[0], draws[2::2] = 0.0, -draws[1::2]
         draws[:, count:] *= 0.3
@@ -180,7 +180,7 @@ class Task:
         parts += [side for equation in statement.equations for side in (equation.left, equation.right)]
         fields = [(part, leaf) for part in parts for leaf in calculus.leaves(part) if isinstance(leaf, Field)]
         slopes = (calculus.leaves(calculus.differentiate(part, leaf)) for part, leaf in fields)
-        return not statement.unknowns and not any(isinstance(leaf, Field) for slope in slopes for leaf in slope)
+        return not prior_of(statement).size and not any(isinstance(leaf, Field) for slope in slopes for leaf in slope)
 
     def tuned(
         self, estimate: Estimate, family: Family, scales: Scales, degrees: Degrees | None = None

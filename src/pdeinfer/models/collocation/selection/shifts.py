@@ -1,6 +1,7 @@
 """How far two fits of one problem differ, and the checks that follow from it."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from pdeinfer.models.collocation.basis.scales import rms
 from pdeinfer.models.collocation.basis.sites import Site
 from pdeinfer.models.collocation.selection.fitting import Estimate
 from pdeinfer.posterior.checks import Check
-from pdeinfer.posterior.outputs import probe_points
+from pdeinfer.posterior.outputs import outputs, probe_points
 from pdeinfer.problem.statement import Statement
 
 UNSETTLED = 3.0  # the nonlinearity, in posterior sd, past which a fit is no guide
@@ -38,28 +39,38 @@ def resolution_check(statement: Statement, shift: Shift | None) -> Check:
 
 
 def largest_shift(coarse: Estimate, fine: Estimate) -> Shift:
-    return max(_shifts(coarse, fine), key=lambda shift: np.nan_to_num(shift.excess, nan=np.inf))
+    """Return the largest change from `coarse` to `fine`, or to a copy of it in which jumps are smeared further.
+
+    Two sets of points may happen to misplace a jump alike, so their agreement alone proves nothing.
+    """
+    model, shifts = coarse.model, list(_shifts(coarse, fine))
+    if model.collocation.has_jumps and model.basis is not fine.model.basis:
+        shifts += _shifts(coarse, coarse.on(model.basis, replace(model.collocation, blurred=True)))
+    return max(shifts, key=lambda shift: np.nan_to_num(shift.excess, nan=np.inf))
 
 
 def _shifts(coarse: Estimate, fine: Estimate) -> Iterator[Shift]:
     statement = fine.model.statement
     limit, field_limit, width_limit = (0.3, 0.5, WIDTH_LIMIT) if statement.equations else (0.1, 0.1, 0.04)
     for unknown, mean, sd, other_mean, other_sd in zip(
-        statement.unknowns, *coarse.unknowns, *fine.unknowns, strict=True
+        statement.unknowns, *coarse.unknowns, *fine.unknowns, strict=False
     ):
         moved, widened = abs(mean - other_mean) / other_sd, abs(np.log(sd / other_sd))
         yield Shift(moved / limit, f"{unknown.name} by {moved:.2f} sd; the limit is {limit}")
         yield Shift(widened / width_limit, f"the sd of {unknown.name} by {widened:.0%}; the limit is {width_limit:.0%}")
-    quantities = statement.fields + (() if statement.equations else statement.defined)
+    quantities = outputs(statement)[: len(statement.fields) + len(statement.functions) if statement.equations else None]
     site = Site.of(statement, [quantity.expression for quantity in quantities], inner_probes(statement))
     spreads = (part.reshape(len(quantities), -1) for estimate in (coarse, fine) for part in estimate.spread([site]))
     floors = _FIELD_FLOOR * np.array(fine.model.collocation.scales.amplitudes)
     for index, (quantity, mean, sd, other_mean, other_sd) in enumerate(zip(quantities, *spreads, strict=True)):
+        solved = bool(statement.equations) and index < len(floors)
         with np.errstate(all="ignore"):
-            moved = rms((mean - other_mean) / np.hypot(other_sd, floors[index] if statement.equations else 0.0))
-            widened = rms(np.log(sd / other_sd))
-        yield Shift(moved / field_limit, f"{quantity.name} by {moved:.2f} sd; the limit is {field_limit}")
-        if not statement.equations:
+            moved = rms((mean - other_mean) / np.hypot(other_sd, floors[index] if solved else 0.0))
+            widened, most = rms(np.log(sd / other_sd)), field_limit
+            if statement.equations and not solved:  # each value of an unknown function is an unknown
+                moved, most = np.max(np.abs(mean - other_mean) / other_sd), limit
+        yield Shift(moved / most, f"{quantity.name} by {moved:.2f} sd; the limit is {most}")
+        if not solved:
             detail = f"the sd of {quantity.name} by {widened:.0%}; the limit is {width_limit:.0%}"
             yield Shift(widened / width_limit, detail)
 

@@ -1,0 +1,38 @@
+"""The mixed form of equations whose coefficients jump.
+
+Collocation points never lie on a jump, so they would take d/dx(k u') for k u'', and lose the continuity of the flux.
+With the flux as a field of its own, no derivative of k is left.
+"""
+
+from dataclasses import replace
+
+from pdeinfer.problem.statement import Equation, Quantity, Statement
+from pdeinfer.symbolic.calculus import nodes, substitute
+from pdeinfer.symbolic.expression import Derivative, Expression, Field, Function
+
+
+def in_mixed_form(statement: Statement) -> Statement:
+    """Return the same problem, with a new field for each expression that is differentiated across a `Cells` jump."""
+    jumps = {each.name: each.axes for each in statement.functions if each.prior.family == "Cells"}
+    fluxes: dict[Expression, Field] = {}
+    definitions: list[Equation] = []
+
+    def crosses(node: Derivative) -> bool:
+        return any(isinstance(each, Function) and node.axis in jumps.get(each.name, ()) for each in nodes(node))
+
+    def mixed(side: Expression, equation: Equation) -> Expression:
+        while node := next((each for each in nodes(side) if isinstance(each, Derivative) and crosses(each)), None):
+            if node.operand not in fluxes:
+                flux = fluxes[node.operand] = Field(f"flux({len(fluxes) + 1})")
+                definitions.append(Equation(flux, node.operand, f"the flux in {equation.text}", equation.place))
+            side = substitute(side, {node: Derivative(fluxes[node.operand], node.axis)})
+        return side
+
+    equations = [
+        each if each.side or each.initial else replace(each, left=mixed(each.left, each), right=mixed(each.right, each))
+        for each in statement.equations
+    ]
+    if not fluxes:
+        return statement
+    fields = (Quantity(flux.name, flux) for flux in fluxes.values())
+    return replace(statement, fields=(*statement.fields, *fields), equations=(*equations, *definitions))
