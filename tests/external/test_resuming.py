@@ -245,3 +245,17 @@ def test_draws_that_cannot_be_saved_go_into_the_checkpoint(line, tmp_path, monke
     again = infer(progress=lambda stage, fraction: stages.append(stage))
     assert not any("sampling" in stage for stage in stages)
     assert again.tree["posterior"].identical(first.tree["posterior"]) and again.trusted == first.trusted
+
+
+@pytest.mark.slow
+def test_batches_of_any_model_are_kept_when_the_executor_closes(line, tmp_path):
+    import jax.numpy as jnp
+
+    problem = Problem(**line.keys, model=lambda at: jnp.asarray(at["a"] + at["b"] * line.x), engine={"ess": 50})
+    with Closing(40, cancels=True) as executor, pytest.raises(InferenceError, match="run again to resume"):
+        pdeinfer.infer(problem, executor=executor, checkpoint=tmp_path / "state")
+    with Closing(10**6, cancels=True) as again, Closing(10**6, cancels=True) as afresh:
+        resumed = pdeinfer.infer(problem, executor=again, checkpoint=tmp_path / "state")
+        whole = pdeinfer.infer(problem, executor=afresh)
+    assert again.lasts - afresh.lasts == 40
+    assert resumed.to_dict()["unknowns"] == whole.to_dict()["unknowns"]

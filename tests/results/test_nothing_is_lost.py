@@ -85,8 +85,8 @@ def test_a_write_past_the_limit_of_size_changes_nothing(line, tmp_path):
     assert len(list(tmp_path.iterdir())) == 3
 
 
-def test_damage_anywhere_is_found(line, tmp_path):
-    line.save(tmp_path)
+def test_damage_anywhere_is_found(exact, tmp_path):
+    exact.solve(exact.line(rows=5), draws=10).save(tmp_path)
     file = tmp_path / "posterior.nc"
     whole = file.read_bytes()
     places = [*range(0, len(whole), 4096), *range(1, 49, 4), len(whole) - 33, len(whole) - 1, len(whole) - 4096]

@@ -82,7 +82,7 @@ def write(frame: pd.DataFrame, path: Path, keys: SourceKeys) -> None:
     stream = io.BytesIO()
     match (path.with_suffix("") if packed else path).suffix.lower():
         case ".xlsx":
-            with pd.ExcelWriter(stream, engine="xlsxwriter") as writer:
+            with pd.ExcelWriter(stream, engine="xlsxwriter", engine_kwargs={"options": {"in_memory": True}}) as writer:
                 sheet = writer.book.add_worksheet(keys.sheet if isinstance(keys.sheet, str) else "data")
                 sheet.add_write_handler(str, lambda own, *cell: own.write_string(*cell) if cell[2] else None)
                 frame.to_excel(writer, index=False, sheet_name=sheet.name)
