@@ -1,7 +1,11 @@
 """Where compiled code is kept between runs. Without a safe place to write, it is made afresh."""
 
+import functools
+import hashlib
+import inspect
 import os
 import stat
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -23,13 +27,18 @@ def use_caches() -> None:
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 
 
-def jit(*signature: str, **options: Any) -> Callable[[Callable[..., Any]], Any]:
-    """Numba's `njit` without the interpreter lock, cached on disk if there is a safe place for that."""
+def jit(*signature: str, traces: Any = None, **options: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Numba's `njit` without the interpreter lock, cached on disk if there is a safe place for that.
+
+    `traces` is a Python function whose work is compiled into the kernel.
+    """
     import numba
 
     njit: Any = numba.njit
 
     def compiled(function: Callable[..., Any]) -> Any:
+        # Numba sees only the kernel's own file change. Its name selects the cache file and the linker symbol.
+        function.__qualname__ += "_" + _sources_digest(function.__module__, (traces or function).__module__)
         try:
             folder = Path(njit(cache=True)(function).stats.cache_path)
             cache = "NUMBA_CACHE_DIR" in os.environ or folder.name == "__pycache__" or _is_private(folder)
@@ -38,6 +47,15 @@ def jit(*signature: str, **options: Any) -> Callable[[Callable[..., Any]], Any]:
         return njit(*signature, cache=cache, nogil=True, **options)(function)
 
     return compiled
+
+
+@functools.cache
+def _sources_digest(*names: str) -> str:
+    """A digest of these modules' source, and of the package's modules that they import from."""
+    modules = [sys.modules[name] for name in names]
+    used = {*modules, *(inspect.getmodule(value) for module in modules for value in vars(module).values())}
+    files = sorted(inspect.getfile(module) for module in used if module and module.__name__.startswith("pdeinfer."))
+    return hashlib.sha256(b"".join(Path(file).read_bytes() for file in files)).hexdigest()[:12]
 
 
 def _own_folder(name: str) -> Path | None:

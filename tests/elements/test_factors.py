@@ -3,12 +3,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pdeinfer.models.elements.banded import Banded
+from pdeinfer.linalg.banded import Banded
+from pdeinfer.linalg.dissection import dissect
+from pdeinfer.linalg.multifrontal import Multifrontal
 from pdeinfer.models.elements.discretisation.esdirk import Timeline
 from pdeinfer.models.elements.discretisation.spaces import Box
-from pdeinfer.models.elements.dissection import dissect
 from pdeinfer.models.elements.solvers import forward
-from pdeinfer.models.elements.sparse_lu import Sparse
 from pdeinfer.problem.statement import Axis
 
 
@@ -24,7 +24,7 @@ from pdeinfer.problem.statement import Axis
 def test_a_sweep_solves_the_system_of_all_stages(shape, order, periodic, lanes, transposed, banded):
     axes = [Axis(name, 0, 1, periodic) for name in "xyz"[: len(shape)]]
     box = Box(axes, [np.linspace(0, 1, count + 1) for count in shape], 1 if len(shape) == 3 else order)
-    storage = Banded(box.nodes) if banded else Sparse(box.nodes, box.places)
+    storage = Banded(box.nodes) if banded else Multifrontal(box.nodes, box.places)
     rng, timeline = np.random.default_rng(0), Timeline(np.array([0, 1.0, 3.0]), np.array([True, False]))
     rows, columns = (each.ravel() for each in np.broadcast_arrays(box.nodes[:, None], box.nodes[..., None]))
     dense, stored = np.zeros((2, box.size, box.size)), np.zeros((2, storage.size, 1, 1))
@@ -32,7 +32,7 @@ def test_a_sweep_solves_the_system_of_all_stages(shape, order, periodic, lanes, 
     stored[:, storage.positions(rows, columns), 0, 0] = dense[:, rows, columns]
     right = rng.standard_normal((timeline.size, box.size, lanes))
 
-    solution = storage.sweeper(lambda stages: tuple(stored), timeline, False)(right.copy(), transposed)
+    solution = storage.sweeper(lambda stages: tuple(stored.copy()), timeline, False)(right.copy(), transposed)
 
     (stiffness, mass), rates = dense, timeline.differentiation.toarray()
     if transposed:
@@ -72,3 +72,36 @@ def test_a_bent_bar_is_first_cut_across_and_not_along():
     bent = (box.places < 3).any(axis=1)
     tree = dissect(np.unique(box.nodes[bent], return_inverse=True)[1], box.places[bent])
     assert tree.pivots[-1] == 7  # the nodes across three quadratic cells
+
+
+@pytest.mark.parametrize("weak", [0, 1e-17])
+@pytest.mark.parametrize("cubic", [0, 1])
+def test_equations_that_need_pivoting_are_solved_also_by_the_march(solved, weak, cubic):
+    """Each equation holds almost none of the field that it is listed for. u = k t cos(pi x) and v = t solve them."""
+    case = solved(
+        fields=["u", "v"],
+        domain={"x": [0, 1], "t": [0, 1]},
+        equations=[
+            f"{weak}*u + v{' + v^3 - t^3' * cubic} = t + {weak}*k*t*cos(pi*x)",
+            "dt(v) - 1 + u = k*t*cos(pi*x)",
+        ],
+        initial=["v = 0"],
+        unknowns={"k": "Normal(1, 1)"},
+        model={"refine": False, "cells": 16, "order": 3},
+    )
+    latents = np.linspace(-2, 2, 11)[:, None]
+    assert case.values("u", [[0.25, 0.5]], latents) == pytest.approx((1 + latents) * 0.5**1.5, abs=1e-4)
+
+
+def test_the_march_is_not_misled_by_a_step_that_a_tiny_pivot_has_swallowed(solved):
+    """Without pivoting, the step in u rounds to zero, and u would stay at its first guess."""
+    equations = ["1e-30*u + v + v^3 = 2", "dt(v) + u + v = 3"]
+    case = solved(
+        fields=["u", "v"],
+        domain={"t": [0, 1]},
+        equations=equations,
+        initial=["v = 1 + 0*k"],
+        unknowns={"k": "Normal(0, 1)"},
+        model={"refine": False},
+    )
+    assert case.values("u", [[0.5]]) == pytest.approx(2)

@@ -82,21 +82,21 @@ def test_a_mirrored_mode_is_found_on_the_rough_model():
 
 
 def test_draws_of_a_source_share_one_factorisation(solved, monkeypatch):
-    from pdeinfer.models.elements.frontal import Frontal
+    from pdeinfer.linalg.multifrontal import Multifrontal
 
     equation = "-lap(u) = a*13*pi^2*sin(2*pi*x)*sin(3*pi*y)"
     case = solved(equations=[equation], unknowns={"a": "Normal(0, 1)"}, model={"cells": 8, "order": 4}, **SQUARE)
-    monkeypatch.setattr(Frontal, "factor", None)
+    monkeypatch.setattr(Multifrontal, "factor", None)
     draws = np.linspace(-2, 2, 21)[:, None]
     np.testing.assert_allclose(case.values("u", np.column_stack([X, Y]), draws), draws * MODE, atol=1e-3)
 
 
 @pytest.mark.parametrize("engine", ["hmc", "pcn", "vi"])
 def test_chains_on_the_interpolant_give_the_exact_posterior_with_few_solves(engine, monkeypatch):
-    from pdeinfer.models.elements.frontal import Frontal
+    from pdeinfer.linalg.multifrontal import Multifrontal
 
-    factor, factored = Frontal.factor, []
-    monkeypatch.setattr(Frontal, "factor", lambda *given: factored.append(1) or factor(*given))
+    factor, factored = Multifrontal.factor, []
+    monkeypatch.setattr(Multifrontal, "factor", lambda *given: factored.append(1) or factor(*given))
     problem, mean, sd = conductivity()
     result = pdeinfer.infer(problem, engine=engine, ess=1000)
     assert result.trusted and len(factored) < 700  # the chains alone make thousands of calls

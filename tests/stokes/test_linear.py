@@ -11,7 +11,8 @@ import sinker
 from stokes_cases import patchy, plates, sinkers
 
 from pdeinfer import stokes as st
-from pdeinfer.stokes import coarse, threads
+from pdeinfer.linalg import threads
+from pdeinfer.stokes import coarse
 
 BENCHMARK = st.Options(rtol=1e-6)
 

@@ -5,8 +5,8 @@ from hypothesis import strategies as some
 from scipy.spatial import KDTree
 
 from pdeinfer import stokes as st
+from pdeinfer.linalg import threads
 from pdeinfer.mesh import cube
-from pdeinfer.stokes import threads
 from pdeinfer.stokes.nodes import Nodes
 
 DOMAINS = [

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from pdeinfer.linalg.sparse import kernel
 from pdeinfer.mesh import cube
 
 from .domains import Domain
 from .fields import Field, sample
 from .mesh import Mesh
 from .nodes import Nodes
-from .sparse import jit
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def _on_side(nodes: Nodes, side: str) -> np.ndarray:
     return np.flatnonzero(nodes.coordinates[1][:, axis] == end)
 
 
-@jit
+@kernel
 def _project(x: np.ndarray, fixed: np.ndarray, sliding: np.ndarray, normals: np.ndarray, unit: tuple) -> None:
     width = len(unit)
     for node in fixed:

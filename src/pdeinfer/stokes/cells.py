@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
+from pdeinfer.linalg import sparse, threads, tracing
 from pdeinfer.mesh import cube
 
-from . import kernels, simd, sparse, threads
+from . import kernels
 from .nodes import Nodes
 
 
@@ -56,7 +57,7 @@ def pack(values: np.ndarray, dtype: str) -> np.ndarray:
 
     Spare lanes get zeros; if the values are indices, they repeat the last cell's instead.
     """
-    lanes, is_index = simd.lane_count(dtype), values.dtype.kind == "i"
+    lanes, is_index = tracing.lane_count(dtype), values.dtype.kind == "i"
     rows = values.reshape(len(values), -1)
     whole, spare = divmod(len(rows), lanes)
     packed = np.zeros((whole + (spare > 0), rows.shape[1], lanes), dtype=np.int32 if is_index else dtype)
@@ -72,7 +73,7 @@ class Batches:
 
     def __init__(self, nodes: Nodes, quadrature: Quadrature, dtype: str) -> None:
         self.nodes, self.quadrature, self.dtype = nodes, quadrature, dtype
-        self.lanes = simd.lane_count(dtype)
+        self.lanes = tracing.lane_count(dtype)
         self.node_numbers = pack(nodes.cells, dtype)
         self.cell_numbers = pack(np.arange(len(nodes.cells)), dtype)
         self.phases = threads.phases(self.node_numbers.reshape(-1, nodes.cells.shape[1] * self.lanes))
@@ -80,7 +81,7 @@ class Batches:
     def run(self, program: Callable[..., None], *arrays: np.ndarray, **options: Any) -> None:
         rule = self.quadrature
         element = {"dim": rule.dim, "degree": self.nodes.degree, "points": rule.per_axis, "affine": rule.affine}
-        kernel = simd.compiled(program, self.dtype, **element, **options)
+        kernel = tracing.compiled(program, self.dtype, **element, **options)
         for shares in self.phases:
             threads.run(kernel, shares, self.node_numbers, rule.packed_geometry(self.dtype), *arrays)
 
@@ -95,11 +96,7 @@ class Batches:
     def _sparsity(self) -> tuple[sp.csr_array, np.ndarray, np.ndarray]:
         """The pairs of nodes that share a cell, and where each cell's pairs are stored: plain and packed."""
         cells = self.nodes.cells
-        ends = np.arange(0, cells.size + 1, cells.shape[1], dtype=np.int32)
-        incidence = sp.csr_array((np.ones(cells.size, bool), cells.ravel(), ends), shape=(len(cells), self.nodes.size))
-        pairs = incidence.T.tocsr() @ incidence
-        pairs.sort_indices()
-        pairs.data = np.arange(pairs.nnz, dtype=np.int32)
+        pairs = sparse.cell_pattern(cells, self.nodes.size)
         slots = pairs[np.repeat(cells, cells.shape[1]), np.tile(cells, cells.shape[1]).ravel()].reshape(len(cells), -1)
         return pairs, slots, pack(slots, self.dtype)
 

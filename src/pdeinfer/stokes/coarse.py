@@ -1,68 +1,62 @@
 """Solves an assembled system on a few ranks: by sparse factors, or by algebraic multigrid if it is too large."""
 
 import math
-from collections.abc import Callable
 from functools import cache
 from importlib.util import find_spec
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import scipy.sparse as sp
-from scipy.sparse.linalg import splu
+
+from pdeinfer.linalg.amg import Solve, gamg_cycle, pyamg_cycle
+from pdeinfer.linalg.multifrontal import Multifrontal
+from pdeinfer.linalg.parallel import Comm, Route, gather, orthonormal, total
+from pdeinfer.linalg.sparse import galerkin, pattern
 
 from .boundary import Constraints
-from .forest import Forest
-from .parallel import Comm, Route, total
-from .sparse import galerkin
-
-Solve = Callable[[np.ndarray], np.ndarray]
+from .nodes import Nodes
 
 FACTOR_LIMIT = {2: 100_000, 3: 6000}  # unknowns
 UNKNOWNS_PER_WORKER = 20_000
+_plans: WeakKeyDictionary[Nodes, dict] = WeakKeyDictionary()
 
 
 class CoarseSolver:
     """Inverts the sum over ranks of `matrix`, given on the local nodes, on the constrained functions.
 
-    The rows of `null` span its null space, and those of `smooth` guide algebraic multigrid. `factorise` rules that out.
+    The rows of `null` span its null space. Those of `smooth` guide algebraic multigrid. Without them it factors.
     """
 
     def __init__(
-        self,
-        matrix: sp.bsr_array,
-        constraints: Constraints,
-        null: np.ndarray,
-        smooth: np.ndarray,
-        factorise: bool = False,
+        self, matrix: sp.bsr_array, constraints: Constraints, null: np.ndarray, smooth: np.ndarray | None = None
     ) -> None:
         self.constraints, self.comm = constraints, constraints.nodes.comm
         nodes, width, comm = constraints.nodes, constraints.width, self.comm
         counts = comm.allgather(nodes.owned)
-        factorise = factorise or sum(counts) * width <= FACTOR_LIMIT[nodes.dim]
-        with_petsc = not factorise and find_spec("petsc4py") is not None
+        smooth = smooth if sum(counts) * width > FACTOR_LIMIT[nodes.dim] else None
+        with_petsc = smooth is not None and find_spec("petsc4py") is not None
         workers = min(comm.size, math.ceil(sum(counts) * width / UNKNOWNS_PER_WORKER)) if with_petsc else 1
         bounds = sum(counts) * np.minimum(np.arange(comm.size + 1), workers) // workers
         numbers = np.arange(nodes.size) + sum(counts[: comm.rank])
         nodes.halo.fill(numbers)
         homes = np.searchsorted(bounds, numbers, side="right") - 1
 
-        self.null = _orthonormal(comm, null[:, : constraints.owned])
-        places = Route(comm, homes[: nodes.owned]).send(nodes.coordinates[1])
+        self.null = orthonormal(comm, null[:, : constraints.owned])
         self.route = Route(comm, np.repeat(homes[: nodes.owned], width))
+        self._solve: Solve = lambda nothing: nothing
+        if smooth is None:
+            self._solve = _factor(self._constrained(matrix), nodes, numbers)
+            return
         rows = _gather_rows(comm, self._constrained(matrix), numbers, homes, bounds)
         smooth = self.route.send(smooth[:, : constraints.owned].T)
-        self._solve: Solve = lambda nothing: nothing
-        if comm.rank >= workers:
-            return
-        if with_petsc:
-            self._solve = _gamg(rows, smooth, comm if workers == comm.size else _team(comm.py2f(), workers))
-        else:
-            self._solve = _factor(rows, _dissection(nodes.forest, places)) if factorise else _pyamg(rows, smooth)
+        if comm.rank < workers:
+            team = comm if workers == comm.size or not with_petsc else _subcommunicator(comm.py2f(), workers)
+            self._solve = gamg_cycle(rows, smooth, team) if with_petsc else pyamg_cycle(rows, smooth)
 
     def cycle(self, b: np.ndarray, x: np.ndarray) -> None:
-        owned = self.constraints.owned
-        x[:owned] = self._deflate(
-            self.route.reply(self._solve(self.route.send(self._deflate(b[:owned].astype(float)))))
-        )
+        """Set the owned entries of x to the solution for the load b."""
+        load = self.route.send(self._deflate(b[: self.constraints.owned].astype(float)))
+        x[: self.constraints.owned] = self._deflate(self.route.reply(self._solve(load)))
 
     def _deflate(self, x: np.ndarray) -> np.ndarray:
         return x - total(self.comm, self.null @ x) @ self.null if len(self.null) else x
@@ -81,18 +75,14 @@ class CoarseSolver:
         near = np.flatnonzero(held[rows] | held[matrix.indices])
         blocks[near] = projectors[rows[near]] @ blocks[near] @ projectors[matrix.indices[near]]
         springs = np.eye(width) - projectors
-        for node, component in (divmod(pin, width) for pin in _pins(self.comm, self.null)):
+        for node, component in (divmod(pin, width) for pin in _pinned_dofs(self.comm, self.null)):
             springs[node] += np.outer(projectors[node, component], projectors[node, component])
         centre = np.flatnonzero(rows == matrix.indices)
         blocks[centre] += (springs * stiffness[:, None, None])[rows[centre]]
         return sp.bsr_array((blocks, matrix.indices, matrix.indptr), shape=matrix.shape)
 
 
-def _orthonormal(comm: Comm, rows: np.ndarray) -> np.ndarray:
-    return np.linalg.solve(np.linalg.cholesky(total(comm, rows @ rows.T)), rows) if len(rows) else rows
-
-
-def _pins(comm: Comm, null: np.ndarray) -> list[int]:
+def _pinned_dofs(comm: Comm, null: np.ndarray) -> list[int]:
     """This rank's share of a set of unknowns that fix the null space, by elimination with pivoting."""
     pins, null = [], null.copy()
     for vector in null:
@@ -121,7 +111,7 @@ def _gather_rows(
 
 
 @cache
-def _team(handle: int, workers: int) -> Comm:
+def _subcommunicator(handle: int, workers: int) -> Comm:
     """The first ranks of a communicator. It is made once, because MPI has few communicators to give."""
     from mpi4py import MPI
 
@@ -129,72 +119,21 @@ def _team(handle: int, workers: int) -> Comm:
     return comm.Create_group(comm.group.Incl(range(workers)))
 
 
-def _dissection(forest: Forest, t: np.ndarray) -> np.ndarray | None:
-    """A nested-dissection order of 2D nodes at patch coordinates t: a line that halves a block follows both halves.
-
-    It factors twice as fast as minimum degree, which is left the small 3D matrices.
-    """
-    extent = forest.extent(2)
-    bits = int(extent.max()).bit_length()
-    if forest.dim != 2 or bits > 30:
-        return None
-    point = np.rint(t * extent).astype(np.int64)
-    inside = np.clip(point, 1, extent - 1)
-    morton = sum((inside[:, axis] >> bit & 1) << 2 * bit + axis for axis in range(2) for bit in range(bits))
-    block = ((inside & -inside) ** 2 * [1, 2]).max(axis=1)
-    for seam, _, _ in forest.domain.aliases(np.zeros(len(t), dtype=int), point, extent):
-        block[seam] = 1 << 2 * bits
-    return np.lexsort((block, morton | 2 * block - 1))
-
-
-def _factor(blocks: sp.bsr_array, order: np.ndarray | None) -> Solve:
-    width, matrix = blocks.blocksize[0], blocks.tocsr()
-    rows = np.arange(matrix.shape[0]) if order is None else (order[:, None] * width + np.arange(width)).ravel()
-    matrix, back = matrix[rows], np.argsort(rows).astype(np.int32)
-    matrix.eliminate_zeros()
-    # The matrix is symmetric, so its rows serve as columns.
-    columns = sp.csc_array((matrix.data, back[matrix.indices], matrix.indptr), shape=matrix.shape)
-    ordering = "MMD_AT_PLUS_A" if order is None else "NATURAL"
-    try:
-        factors = splu(columns, permc_spec=ordering, diag_pivot_thresh=0, options={"SymmetricMode": True})
-    except RuntimeError:  # singular: every rank learns of it from the residual
-        return lambda load: np.full_like(load, np.nan)
-    return lambda load: factors.solve(load[rows])[back]
-
-
-def _pyamg(blocks: sp.bsr_array, smooth: np.ndarray) -> Solve:
-    import pyamg
-
-    strength = ("symmetric", {"theta": 0.02})
-    solver = pyamg.smoothed_aggregation_solver(
-        blocks, smooth, strength=strength, smooth=("energy", {"maxiter": 2}), improve_candidates=None, max_coarse=200
-    )
-    return solver.aspreconditioner().matvec
-
-
-def _gamg(blocks: sp.bsr_array, smooth: np.ndarray, comm: Comm) -> Solve:
-    from petsc4py import PETSc
-
-    smooth = _orthonormal(comm, smooth.T)
-    comm = comm if comm.size > 1 else PETSc.COMM_SELF
-    matrix = blocks.tocsr()
-    csr = (matrix.indptr.astype(PETSc.IntType), matrix.indices.astype(PETSc.IntType), matrix.data)
-    operator = PETSc.Mat().createAIJ((matrix.shape, matrix.shape), bsize=blocks.blocksize[0], csr=csr, comm=comm)
-    operator.setOption(PETSc.Mat.Option.SPD, True)
-    modes = [PETSc.Vec().createWithArray(row.copy(), comm=comm) for row in smooth]
-    operator.setNearNullSpace(PETSc.NullSpace().create(vectors=modes, comm=comm))
-    PETSc.Options("stokes_coarse_")["pc_gamg_threshold"] = 0.01
-    cycle = PETSc.PC().create(comm)
-    cycle.setOptionsPrefix("stokes_coarse_")
-    cycle.setType("gamg")
-    cycle.setOperators(operator)
-    cycle.setFromOptions()
-    cycle.setUp()
-    x, b = operator.createVecs()
-
-    def solve(load: np.ndarray) -> np.ndarray:
-        b.array[:] = load
-        cycle.apply(b, x)
-        return x.array_r.copy()
-
-    return solve
+def _factor(blocks: sp.bsr_array, nodes: Nodes, numbers: np.ndarray) -> Solve:
+    """Factors on the first rank. The elimination tree and the entries' places in it are found once for a mesh."""
+    comm, width = nodes.comm, blocks.blocksize[0]
+    plans = _plans.setdefault(nodes, {})
+    if width not in plans:
+        dofs = (numbers[:, None] * width + np.arange(width)).astype(np.int32)
+        cells, places = (gather(comm, each) for each in (dofs[nodes.conforming_cells], nodes.places))
+        rows, columns = (gather(comm, dofs[each]) for each in pattern(blocks).tocoo().coords)
+        plans[width] = None
+        if comm.rank == 0:
+            storage = Multifrontal(cells.reshape(len(cells), -1), places)
+            plans[width] = storage, storage.positions(np.repeat(rows, width), np.tile(columns, width).ravel())
+    entries = gather(comm, blocks.data)
+    if comm.rank:
+        return lambda nothing: nothing
+    storage, positions = plans[width]
+    solve = storage.factor_unchecked(np.bincount(positions, entries.ravel(), storage.size))
+    return lambda load: solve(load[None, :, None]).ravel()

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .parallel import Comm
+from pdeinfer.linalg.parallel import Comm
 
 Field = ArrayLike | Callable[[np.ndarray], ArrayLike]
 

@@ -6,12 +6,12 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import ArrayLike
 
+from pdeinfer.linalg.parallel import Route, total
 from pdeinfer.mesh import cube
 
 from .cells import invert
 from .domains import Domain
 from .fields import sample
-from .parallel import Route, total
 from .rheology import second_invariant
 from .space import Space
 

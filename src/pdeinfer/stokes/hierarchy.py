@@ -6,12 +6,12 @@ from functools import cached_property
 import numpy as np
 import scipy.sparse as sp
 
+from pdeinfer.linalg.parallel import total
+from pdeinfer.linalg.sparse import Interpolation
 from pdeinfer.mesh import cube
 
 from .cells import Batches, Quadrature
 from .nodes import Nodes
-from .parallel import total
-from .sparse import Spread
 
 # Meshes are coarsened until they have this few nodes, for which a sparse factorisation costs less than another level.
 COARSEST_NODES = {2: 3000, 3: 1000}
@@ -36,7 +36,7 @@ class Transfer:
         columns = coarse.cells[np.searchsorted(coarse.leaves, leaves)[cell][weights.row], weights.col]
         self.matrix = sp.csr_array((weights.data, (rows[weights.row], columns)), shape=(fine.size, coarse.size))
         owned = self.matrix[: fine.owned]
-        self.prolong, self.restrict = Spread(owned), Spread(owned.T)
+        self.prolong, self.restrict = Interpolation(owned), Interpolation(owned.T)
 
 
 def _centres(nodes: Nodes) -> tuple[np.ndarray, np.ndarray]:
@@ -61,7 +61,7 @@ class Hierarchy:
         return list(self._descend(self.finest))
 
     @cached_property
-    def pressure_transfer(self) -> tuple[Spread, Spread]:
+    def pressure_transfer(self) -> tuple[Interpolation, Interpolation]:
         """Restriction to, and projection from, the continuous Q_1 functions, for the discontinuous pressure."""
         nodes, rule = next(t.coarse for t in self.transfers if t.coarse.degree == 1), self.quadrature
         modes = cube.pressure_modes(self.finest.degree, rule.xi)
@@ -69,7 +69,7 @@ class Hierarchy:
         ends = np.append(0, np.tile(np.diff(moments.indptr), len(nodes.cells)).cumsum())
         entries = np.tile(moments.data, len(nodes.cells)), nodes.cells[:, moments.indices].ravel()
         projection = sp.csr_array((*entries, ends), shape=(len(ends) - 1, nodes.size))
-        return Spread(projection.T), Spread(projection)
+        return Interpolation(projection.T), Interpolation(projection)
 
     def _descend(self, fine: Nodes) -> Iterator[Transfer]:
         if fine.degree > 1:

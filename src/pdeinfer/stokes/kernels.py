@@ -1,4 +1,4 @@
-"""The cell integrals, by sum factorisation, for any dimension and degree. They are traced by `simd.compiled`.
+"""The cell integrals, by sum factorisation, for any dimension and degree. They are traced by `tracing.compiled`.
 
 Every kernel takes the batch's node numbers and geometry first. A coefficient array holds, at each quadrature point,
 viscosity times weight, and if `anisotropic` two symmetric tensors S and T: the weighted stress is then
@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from pdeinfer.linalg.tracing import Array, Emitter, Value
 from pdeinfer.mesh import cube
-
-from .simd import Array, Emitter, Value
 
 
 class _Batch:

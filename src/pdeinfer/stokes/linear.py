@@ -7,10 +7,11 @@ from typing import Literal, get_args
 
 import numpy as np
 
+from pdeinfer.linalg.krylov import FlexibleGMRES
+from pdeinfer.linalg.parallel import anywhere, span, total
+
 from . import memory
-from .krylov import FlexibleGMRES
 from .operators import Operator
-from .parallel import anywhere, span, total
 from .preconditioners import AugmentedLagrangian, BlockTriangular
 from .status import Report, Status
 
@@ -109,10 +110,10 @@ class LinearSolver:
         keep = dtype == "float32" or room / sum(sizes) >= LONGEST_RESTART / 2
         restart = min(limit, int(np.clip(room / sum(sizes[: 1 + keep]), memory.SHORTEST_RESTART, LONGEST_RESTART)))
         apply = partial(self.operator.apply, transpose=transpose)
-        krylov = FlexibleGMRES(
-            apply, self.preconditioner, space.comm, space.size, space.owned, restart, (basis, dtype), keep
-        )
-        return krylov.solve(b, x, rtol, limit)
+        shape = {"size": space.size, "owned": space.owned, "restart": restart}
+        krylov = FlexibleGMRES(apply, self.preconditioner, space.comm, dtypes=(basis, dtype), keep=keep, **shape)
+        outcome, history = krylov.solve(b, x, rtol, limit)
+        return Status[outcome], history
 
 
 def _near(old: Operator, new: Operator) -> bool:

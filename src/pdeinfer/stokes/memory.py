@@ -3,9 +3,8 @@
 import math
 import platform
 
+from pdeinfer.linalg.parallel import Comm, anywhere
 from pdeinfer.memory import available_bytes
-
-from .parallel import Comm, anywhere
 
 # Peak use per unknown of a multigrid solve apart from its Krylov vectors, and of a Krylov iteration.
 BYTES_PER_UNKNOWN = 600

@@ -8,13 +8,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from pdeinfer import ranks
+from pdeinfer.linalg.parallel import Comm, anywhere
 from pdeinfer.mesh import cube
 
 from . import memory
 from .domains import Domain
 from .fields import sample
 from .forest import Forest
-from .parallel import Comm, anywhere
 
 
 class Mesh:

@@ -1,21 +1,22 @@
 """V-cycles with Chebyshev-Jacobi smoothing and Galerkin coarse operators."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Protocol
 
 import numpy as np
 import scipy.sparse as sp
 from scipy.linalg import eigvalsh_tridiagonal
 
-from . import kernels, threads
+from pdeinfer.linalg import threads
+from pdeinfer.linalg.krylov import Map
+from pdeinfer.linalg.parallel import Comm, total
+from pdeinfer.linalg.sparse import BlockMatrix, galerkin, kernel
+
+from . import kernels
 from .boundary import Constraints
 from .coarse import CoarseSolver
 from .hierarchy import Transfer
 from .operators import Operator
-from .parallel import Comm, total
-from .sparse import BlockMatrix, galerkin, jit
-
-Map = Callable[[np.ndarray, np.ndarray], None]
 
 LANCZOS_STEPS = 10
 SMOOTHED_RANGE = 8  # the ratio of the largest to the smallest eigenvalue that smoothing damps
@@ -27,7 +28,7 @@ class Cycle(Protocol):
         """Set the owned entries of x to an approximate solution for the load b."""
 
 
-@jit
+@kernel
 def _first_step(
     first: int, last: int, gain: float, scale: np.ndarray, b: np.ndarray, step: np.ndarray, x: np.ndarray
 ) -> None:
@@ -36,7 +37,7 @@ def _first_step(
         x[i] = step[i] = gain * scale[i] * b[i]
 
 
-@jit
+@kernel
 def _next_step(
     first: int,
     last: int,

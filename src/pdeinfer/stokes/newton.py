@@ -4,9 +4,10 @@ import logging
 
 import numpy as np
 
+from pdeinfer.linalg.parallel import anywhere, total
+
 from .linear import LinearSolver, Options
 from .operators import Operator
-from .parallel import anywhere, total
 from .rheology import Law, Material, linearised_stress
 from .space import Space
 from .status import Report, Status

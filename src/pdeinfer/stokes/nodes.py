@@ -5,11 +5,11 @@ from functools import cached_property
 import numpy as np
 import scipy.sparse as sp
 
+from pdeinfer.linalg.parallel import Comm, Halo, elect_owners, total
+from pdeinfer.linalg.sparse import Interpolation, incidence, pattern
 from pdeinfer.mesh import cube
 
 from .forest import Forest
-from .parallel import Comm, Halo, elect_owners
-from .sparse import Spread
 
 
 class Nodes:
@@ -47,7 +47,7 @@ class Nodes:
         by_key = np.argsort(keys, kind="stable")
         masters = number[by_key[np.searchsorted(keys, master_keys, sorter=by_key)]]
         self.hanging = sp.csr_array((weights.data, (number[hangs][weights.row], masters)), shape=(self.size,) * 2)
-        self._interpolate, self._distribute = Spread(self.hanging), Spread(self.hanging.T)
+        self._interpolate, self._distribute = Interpolation(self.hanging), Interpolation(self.hanging.T)
 
     def expand(self, x: np.ndarray) -> None:
         rows = x.reshape(self.size, -1)
@@ -77,6 +77,21 @@ class Nodes:
     def conforming(self) -> sp.csr_array:
         """The matrix that gives all local values from the free ones."""
         return (self.hanging + sp.diags_array((np.arange(self.size) < self.free).astype(float))).tocsr()
+
+    @property
+    def conforming_cells(self) -> np.ndarray:
+        """The free nodes that each cell couples, with repeats to fill the rows: masters stand for hanging nodes."""
+        coupled = incidence(self.cells, self.size) @ pattern(self.conforming)
+        counts = np.diff(coupled.indptr)
+        longest = int(total(self.comm, counts.max(), "MAX"))
+        return coupled.indices[coupled.indptr[:-1, None] + np.arange(longest) % counts[:, None]]
+
+    @property
+    def places(self) -> np.ndarray:
+        """The cells' centres, in coordinates along which cuts follow their faces if the domain has one patch."""
+        patch, t = self.forest.coordinates(self.leaves, np.full((1, self.dim), 0.5))
+        domain = self.forest.domain
+        return (t * self.forest.extent() if domain.patches == 1 else domain.position(patch, t))[:, 0]
 
     @cached_property
     def coordinates(self) -> tuple[np.ndarray, np.ndarray]:

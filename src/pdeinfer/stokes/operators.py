@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from pdeinfer.linalg.parallel import span, total
+
 from . import kernels
 from .cells import Batches, pack
-from .parallel import span, total
 from .space import Space
 
 GREATEST_CONTRAST = 1e100  # far beyond what can be solved, but short of overflow

@@ -53,7 +53,7 @@ class AugmentedLagrangian:
             operator.coefficients(self.dtype), anisotropic=operator.anisotropic, extra=extra
         )
         null = space.free_motions @ space.motions(space.nodes)
-        self.factors = CoarseSolver(matrix, space.constraints, null, null[:0], factorise=True)
+        self.factors = CoarseSolver(matrix, space.constraints, null)
         self.force, self.velocity = np.zeros((2, space.constraints.size))
 
     def lent_to(self, operator: Operator) -> "AugmentedLagrangian":

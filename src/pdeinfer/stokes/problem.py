@@ -5,6 +5,8 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import ArrayLike
 
+from pdeinfer.linalg.parallel import total
+
 from . import memory
 from .boundary import Condition, by_side, prescribed_velocity, traction_load
 from .fields import Field, sample
@@ -13,7 +15,6 @@ from .linear import LinearSolver, Options
 from .mesh import Mesh
 from .newton import Newton
 from .operators import Operator, Tangent
-from .parallel import total
 from .rheology import Law
 from .solution import Solution
 from .space import Space

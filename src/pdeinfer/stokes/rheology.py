@@ -8,8 +8,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from pdeinfer.linalg.parallel import anywhere, span
+
 from .operators import GREATEST_CONTRAST, Operator, Tangent
-from .parallel import anywhere, span
 from .space import Space
 
 AT_REST = 1e-30  # laws never see a smaller strain rate, so they may divide by it

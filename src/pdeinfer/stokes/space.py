@@ -6,6 +6,7 @@ from itertools import combinations
 
 import numpy as np
 
+from pdeinfer.linalg.parallel import total
 from pdeinfer.mesh import cube
 
 from . import kernels
@@ -14,7 +15,6 @@ from .cells import Batches, Quadrature, pack
 from .hierarchy import Hierarchy
 from .mesh import Mesh
 from .nodes import Nodes
-from .parallel import total
 
 
 def rigid_motions(x: np.ndarray) -> np.ndarray:

@@ -11,7 +11,6 @@ import numpy as np
 
 from pdeinfer.errors import InputError
 from pdeinfer.mesh.mesh import Mesh
-from pdeinfer.models.elements.banded import Banded
 from pdeinfer.models.elements.discretisation.assembly import Assembly
 from pdeinfer.models.elements.discretisation.coefficients import TRAJECTORY
 from pdeinfer.models.elements.discretisation.grading import graded
@@ -196,12 +195,12 @@ class Elements(ForwardModel):
         matrices = self.assembly.storage.size * (system.timeline.size if system.varying and self.form.is_linear else 1)
         entries = max(self._footprint(system), 0 if system.shares_factors else matrices, count)
         lanes = lanes_for(entries, 2e5 if self.form.is_linear or can_march(system) else 2e6)
-        one_by_one = needs_solution and not isinstance(self.assembly.storage, Banded) and not system.shares_factors
+        one_by_one = needs_solution and not self.assembly.storage.batched and not system.shares_factors
         return in_columns(read, np.asarray(latents, float), 1 if one_by_one else lanes, count)
 
     def _keep(self, system: System, columns: np.ndarray, trajectory: np.ndarray, tolerance: float) -> None:
         """Only what a solve would give again to the last bit, and only where it is costly."""
-        if tolerance == _TIGHT and self._anchor is None and not isinstance(self.assembly.storage, Banded):
+        if tolerance == _TIGHT and self._anchor is None and not self.assembly.storage.batched:
             room = min(_KEPT_TRAJECTORIES, _KEPT_VALUES // trajectory.size)
             kept = self._trajectories if len(self._trajectories) < room else {}
             self._trajectories = kept | {(system, columns.tobytes()): trajectory}
@@ -242,7 +241,7 @@ class Elements(ForwardModel):
         sensitivity = cache(partial(Sensitivity, equations, readings, column, trajectory, sweep))
         lanes = lanes_for(self._footprint(system), 2e5)
 
-        if self.size < 4 and not isinstance(self.assembly.storage, Banded):  # most of a vector would be padding
+        if self.size < 4 and not self.assembly.storage.batched:  # most of a vector would be padding
             lanes = 1
 
         def jvp(tangents: np.ndarray) -> np.ndarray:
@@ -297,7 +296,7 @@ class Elements(ForwardModel):
     @property
     def affordable_draws(self) -> int:
         """For a search of the prior. Draws that share neither a factor nor vector registers cost ten times more."""
-        if isinstance(self.assembly.storage, Banded) or self.fitted.shares_factors:
+        if self.assembly.storage.batched or self.fitted.shares_factors:
             return sys.maxsize
         return max(32, _SEARCHED_VALUES // (self.nodal_values * self.fitted.timeline.size))
 

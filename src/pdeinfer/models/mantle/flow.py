@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from pdeinfer.errors import InputError
+from pdeinfer.linalg.parallel import total
 from pdeinfer.models.mantle.layout import Layout
 from pdeinfer.models.mantle.meshing import mesh_of, refusing
 from pdeinfer.models.mantle.observations import Gauges, Reading
@@ -15,7 +16,6 @@ from pdeinfer.models.mantle.physics import Medium, Physics
 from pdeinfer.models.mantle.structure import Structure
 from pdeinfer.stokes import Flow, FreeSlip, Options, Solution, Stokes
 from pdeinfer.stokes.linear import Schur
-from pdeinfer.stokes.parallel import total
 
 log = logging.getLogger(__name__)
 

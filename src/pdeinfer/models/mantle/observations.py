@@ -8,12 +8,12 @@ import numpy as np
 from scipy import sparse
 from scipy.spatial import KDTree
 
+from pdeinfer.linalg.parallel import total
 from pdeinfer.models.mantle.layout import Layout
 from pdeinfer.models.mantle.physics import Medium
 from pdeinfer.models.mantle.structure import DENSITY, GRAVITY
 from pdeinfer.problem.earth.sphere import RADIUS, unit
 from pdeinfer.stokes import Flow, Functional, Stokes, Viscosity
-from pdeinfer.stokes.parallel import total
 from pdeinfer.stokes.rheology import AT_REST, second_invariant
 
 MM_PER_YEAR = 1e6 * 365.25 * 86400  # in one km/s

@@ -4,26 +4,24 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from scipy import sparse
 
 from pdeinfer.errors import InputError
-from pdeinfer.models.elements.banded import Banded
+from pdeinfer.linalg.banded import Banded
+from pdeinfer.linalg.sparse import times
+from pdeinfer.linalg.storage import Storage
 from pdeinfer.models.elements.discretisation import quadrature
 from pdeinfer.models.elements.discretisation.programs import Program
 from pdeinfer.models.elements.discretisation.spaces import Space
 from pdeinfer.models.elements.form.breakpoints import position_of
 from pdeinfer.models.elements.form.structure import fields_in, in_space, without
 from pdeinfer.models.elements.form.weak import Form, Term
-from pdeinfer.models.elements.products import times
 from pdeinfer.symbolic.algebra import ZERO
 from pdeinfer.symbolic.calculus import differentiate
 from pdeinfer.symbolic.expression import Field
-
-if TYPE_CHECKING:
-    from pdeinfer.models.elements.sparse_lu import Sparse
 
 _WIDEST_BAND = 24  # to either side of the diagonal
 _MOST_BAND_ENTRIES = 3e7
@@ -102,14 +100,14 @@ class _Block:
         return len(self.table) * self.geometry[0].shape[1]
 
 
-def _storage(space: Space, components: int, stages: int) -> "Banded | Sparse":
+def _storage(space: Space, components: int, stages: int) -> Storage:
     coupled = (space.nodes[..., None] * components + np.arange(components)).reshape(len(space.nodes), -1)
     half = np.ptp(coupled, axis=1).max()
     if len(space.axes) < 2 or (half <= _WIDEST_BAND and 2 * half * coupled.max() * stages <= _MOST_BAND_ENTRIES):
         return Banded(coupled)
-    from pdeinfer.models.elements.sparse_lu import Sparse  # compiles on import
+    from pdeinfer.linalg.multifrontal import Multifrontal  # compiles on import
 
-    return Sparse(coupled, space.places)
+    return Multifrontal(coupled, space.places)
 
 
 class Assembly:

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from pdeinfer.linalg.sparse import times
 from pdeinfer.models.elements.discretisation.esdirk import Timeline
 from pdeinfer.models.elements.discretisation.quadrature import Patch
 from pdeinfer.models.elements.form.initial import weight_of_start
 from pdeinfer.models.elements.form.structure import in_space
 from pdeinfer.models.elements.form.weak import Form
 from pdeinfer.models.elements.parameters import Variables
-from pdeinfer.models.elements.products import times
 from pdeinfer.posterior.prior.prior import SCALARS, Prior
 from pdeinfer.symbolic.binding import Binding
 from pdeinfer.symbolic.expression import Field, Function, Leaf, Normal, Parameter

@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
+from pdeinfer.linalg.simd import aligned
 from pdeinfer.models.elements.discretisation.coefficients import TRAJECTORY, Link, Site
 from pdeinfer.models.elements.discretisation.programs import values_of
-from pdeinfer.models.elements.lanes import aligned
 from pdeinfer.models.elements.parameters import Variables, as_flat, as_variables
 from pdeinfer.models.elements.solvers.system import Equations, Reading, Sweep
 from pdeinfer.symbolic.algebra import ZERO

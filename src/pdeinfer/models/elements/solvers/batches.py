@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from pdeinfer.models.elements.lanes import LANES
+from pdeinfer.linalg.simd import LANES
 
 
 def lanes_for(entries: float, budget: float, most_entries: float = 3e7) -> int:

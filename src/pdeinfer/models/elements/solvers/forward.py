@@ -5,10 +5,10 @@ from functools import partial
 
 import numpy as np
 
+from pdeinfer.linalg.simd import LANES, aligned
 from pdeinfer.models.elements.discretisation.coefficients import RATES, STATES
 from pdeinfer.models.elements.discretisation.esdirk import STAGES
 from pdeinfer.models.elements.discretisation.programs import values_of
-from pdeinfer.models.elements.lanes import LANES, aligned
 from pdeinfer.models.elements.parameters import Variables
 from pdeinfer.models.elements.solvers.newton import Newton, Solver
 from pdeinfer.models.elements.solvers.system import Equations, Sweep

@@ -1,15 +1,16 @@
 """The compiled way through the stages of a nonlinear problem with a narrow band, for `LANES` draws at a time.
 
-It takes plain Newton steps, and hands back a stage that needs damping. Equations arrive as a `Tape`, so one compilation
-serves every problem.
+It takes plain Newton steps, and hands back a stage that needs damping or pivoting. Equations arrive as a `Tape`, so one
+compilation serves every problem.
 """
 
 import math
 
 from pdeinfer.caches import jit
-from pdeinfer.models.elements.banded import factor_bands, solve_bands
+from pdeinfer.linalg.banded import factor_band, probe_band, solve_band
+from pdeinfer.linalg.simd import LANES, load, store, zero_like
+from pdeinfer.linalg.storage import TOLERANCE
 from pdeinfer.models.elements.discretisation.esdirk import STAGES
-from pdeinfer.models.elements.lanes import LANES, less_product, load, product, quotient, store, zero_like
 from pdeinfer.models.elements.solvers.newton import SLOW, SMALLEST_SHARE
 
 OPERATIONS = (
@@ -17,7 +18,7 @@ OPERATIONS = (
     *("minimum", "maximum", "less", "less_equal", "greater", "greater_equal", "where"),
 )
 _ITERATIONS = 12
-_compiled = jit(error_model="numpy")
+_compiled = jit(error_model="numpy", fastmath={"contract"})
 
 
 @_compiled
@@ -43,9 +44,9 @@ def _execute(cells, instructions, active):  # type: ignore[no-untyped-def]
         for i in range(target, target + length):
             first, second = load(cells, 0, a, 0), load(cells, 0, b, 0)
             if code < 2:
-                store(cells, 0, i, 0, less_product(first, 2.0 * code - 1.0, second))
+                store(cells, 0, i, 0, first - (2.0 * code - 1.0) * second)
             elif code < 4:
-                store(cells, 0, i, 0, product(first, second) if code == 2 else quotient(first, second))
+                store(cells, 0, i, 0, first * second if code == 2 else first / second)
             else:
                 for lane in range(active):
                     cells[0, i, lane] = _scalar(code, cells[0, a, lane], cells[0, b, lane], cells[0, c, lane])
@@ -59,7 +60,7 @@ def _combine(cells, matrix, target, offset):  # type: ignore[no-untyped-def]
     for i in range(len(starts) - 1):
         total = zero_like(cells)
         for k in range(starts[i], starts[i + 1]):
-            total = less_product(total, weights[k], load(cells, 0, columns[k], 0))
+            total -= weights[k] * load(cells, 0, columns[k], 0)
         store(target, 0, offset + i, 0, total)
 
 
@@ -71,18 +72,18 @@ def _step_sizes(cells, state, step, sums, sizes):  # type: ignore[no-untyped-def
         squares, changes = zero_like(cells), zero_like(cells)
         for i in range(field, step.shape[1], components):
             change = load(step, 0, i, 0)
-            value = less_product(load(cells, 0, state + i, 0), 1.0, change)
+            value = load(cells, 0, state + i, 0) - change
             store(cells, 0, state + i, 0, value)
-            squares, changes = less_product(squares, value, value), less_product(changes, change, change)
-        store(sums, 0, field, 0, less_product(squares, -1.0, changes))
+            squares, changes = squares + value * value, changes + change * change
+        store(sums, 0, field, 0, squares + changes)
         store(sums, 1, field, 0, changes)
     for lane in range(LANES):
         floor, total = 0.0, 0.0
         for field in range(components):
             floor += SMALLEST_SHARE**2 * sums[0, field, lane]
         for field in range(components):
-            total += sums[1, field, lane] / (sums[0, field, lane] + floor - 1e-300)
-        sizes[1, lane], sizes[0, lane] = sizes[0, lane], math.sqrt(abs(total))
+            total += sums[1, field, lane] / (sums[0, field, lane] + floor + 1e-300)
+        sizes[1, lane], sizes[0, lane] = sizes[0, lane], math.sqrt(total)
 
 
 @_compiled
@@ -92,8 +93,8 @@ def march(trajectory, reached, inputs, staged, memory, tape, band, work, active,
     The first stage holds a guess. A lane that is NaN stays so.
     """
     (state, constants), interpolate, integrands, integrate, slopes, assemble = tape
-    cells, step, history, sums, sizes = work
-    first, last, half = band
+    cells, step, history, jacobian, sums, sizes = work
+    first, _, half, _ = band
     dofs, window, varying = len(first), memory.shape[2], constants + inputs.shape[1]
     for block in range(0, len(reached) * LANES, LANES):
         for i in range(inputs.shape[1]):
@@ -106,31 +107,37 @@ def march(trajectory, reached, inputs, staged, memory, tape, band, work, active,
                 past, guess = zero_like(cells), zero_like(cells) if s else load(trajectory, 0, i, block)
                 for k in range(max(0, window - s), window):
                     earlier = load(trajectory, s - window + k, i, block)
-                    past = less_product(past, -memory[s, 0, k], earlier)
-                    guess = less_product(guess, -memory[s, 1, k], earlier)
+                    past += memory[s, 0, k] * earlier
+                    guess += memory[s, 1, k] * earlier
                 store(history, 0, i, 0, past)
                 store(cells, 0, state + i, 0, guess)
             stale, refreshed, lost, waiting = s % STAGES == 0 or s == resumed, False, False, False
             for iteration in range(_ITERATIONS):
                 shift = load(cells, 0, varying, 0)  # negated
                 for i in range(dofs):
-                    rate = less_product(load(history, 0, i, 0), shift, load(cells, 0, state + i, 0))
+                    rate = load(history, 0, i, 0) - shift * load(cells, 0, state + i, 0)
                     store(cells, 0, state + dofs + i, 0, rate)
                 _combine(cells, interpolate, cells, state + 2 * dofs)
                 if stale:
                     _execute(cells, slopes, active)
                     _combine(cells, assemble, cells, 0)
-                    factor_bands(cells, last, half, len(sizes[0]))
+                    if factor_band(cells, 0, 0, band, jacobian):
+                        store(jacobian, 1, 0, 0, 0.0)
+                    else:
+                        _combine(cells, assemble, jacobian, 0)
+                        probe_band(cells, 0, 0, band, jacobian)
                 refreshed, stale, waiting = refreshed or stale, False, False
                 _execute(cells, integrands, active)
                 _combine(cells, integrate, step, 0)
-                solve_bands(step, cells, first, last, half, len(sizes[0]))
+                solve_band(step, 0, 0, cells, 0, 0, band, 2 * half, 1)
                 _step_sizes(cells, state, step, sums, sizes)
                 for lane in range(active):
                     size, ratio = sizes[0, lane], sizes[0, lane] / sizes[1, lane] if iteration else 0.25
-                    if size * min(4 * ratio, 1.0) <= tolerance or not size or math.isnan(history[0, 0, lane]):
+                    stable = jacobian[1, 0, lane] <= TOLERANCE**2  # else a small step proves nothing
+                    converged = stable and (size * min(4 * ratio, 1.0) <= tolerance or not size)
+                    if converged or math.isnan(history[0, 0, lane]):
                         continue
-                    lost = lost or not (size < 9 and ratio < (1.0 if refreshed else 1e3))
+                    lost = lost or not (stable and size < 9 and ratio < (1.0 if refreshed else 1e3))
                     waiting, stale = True, stale or (iteration > 0 and ratio > SLOW)
                 if lost or not waiting:
                     break

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from pdeinfer.models.elements.banded import Banded
+from pdeinfer.linalg.simd import aligned
+from pdeinfer.linalg.storage import Stages
 from pdeinfer.models.elements.discretisation import quadrature
 from pdeinfer.models.elements.discretisation.assembly import Assembly
 from pdeinfer.models.elements.discretisation.coefficients import RATES, STATES, TRAJECTORY, ProbeSite, StageSite
@@ -14,7 +15,6 @@ from pdeinfer.models.elements.discretisation.esdirk import Timeline
 from pdeinfer.models.elements.discretisation.programs import Program, values_of
 from pdeinfer.models.elements.discretisation.spaces import Space
 from pdeinfer.models.elements.form.structure import unknowns_in, varies_along
-from pdeinfer.models.elements.lanes import aligned
 from pdeinfer.models.elements.parameters import Variables
 from pdeinfer.posterior.prior.prior import Prior
 from pdeinfer.problem.statement import Side
@@ -33,7 +33,7 @@ class System:
         self.varying = not self.form.is_linear or any("t" in varies_along(s, self.form.statement) for s in slopes)
         # As where only sources are unknown. Narrow bands are factored for each draw all the same, at little cost.
         known = self.form.is_linear and not any(unknowns_in(slope, self.form.statement) for slope in slopes)
-        self.shares_factors = known and not isinstance(assembly.storage, Banded)
+        self.shares_factors = known and not assembly.storage.batched
 
     @cached_property
     def nodes(self) -> StageSite:
@@ -108,7 +108,9 @@ class Equations:
         def matrices(stages: slice) -> tuple[np.ndarray, np.ndarray | None]:
             return self.matrices({key: state[key][:, stages] for key in (STATES, RATES) if key in state}, stages)
 
-        return self.assembly.storage.sweeper(matrices, self.system.timeline, self.system.varying)
+        timeline = self.system.timeline
+        stages = Stages(timeline.shifts, timeline.history, timeline.influence)
+        return self.assembly.storage.sweeper(matrices, stages, self.system.varying)
 
 
 class Reading:

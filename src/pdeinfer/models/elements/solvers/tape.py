@@ -1,6 +1,6 @@
 """One stage's equations as sparse products and elementwise instructions on a single array of cells, for `march`.
 
-The cells hold, in this order: the band matrix, the state, its rate, the fields at the quadrature points, the values
+The cells hold, in this order: the band's factors, the state, its rate, the fields at the quadrature points, the values
 that are the same at every stage, those that are not (first of all the negated shift), and intermediate results.
 """
 
@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from pdeinfer.models.elements.banded import Banded
+from pdeinfer.linalg.simd import LANES, aligned
 from pdeinfer.models.elements.discretisation.assembly import Part
 from pdeinfer.models.elements.discretisation.coefficients import RATES
 from pdeinfer.models.elements.discretisation.programs import Program
-from pdeinfer.models.elements.lanes import LANES, aligned
 from pdeinfer.models.elements.solvers.march import OPERATIONS, march
 from pdeinfer.models.elements.solvers.system import Equations, System
 from pdeinfer.symbolic.expression import Field
@@ -34,7 +33,7 @@ class _Operand(NamedTuple):
 def can_march(system: System) -> bool:
     programs = [program for part in system.assembly.parts for program in (part.integrands, part.slopes)]
     names = {name for program in programs for name, _, _ in program.dependent.steps}
-    return isinstance(system.assembly.storage, Banded) and names <= {"negative", *OPERATIONS}
+    return system.assembly.storage.batched and names <= {"negative", *OPERATIONS}
 
 
 def marcher(equations: Equations, tolerance: float) -> Callable[[np.ndarray, np.ndarray], None]:
@@ -50,11 +49,17 @@ def marcher(equations: Equations, tolerance: float) -> Callable[[np.ndarray, np.
     for value, (is_staged, rows) in zip(values, tape.rows, strict=True):
         (staged if is_staged else inputs)[:, rows] = value if isinstance(value, float) else value.swapaxes(0, 1)
     storage, dofs = system.assembly.storage, system.assembly.dofs
-    assert isinstance(storage, Banded)
     cells, step, history = (aligned(1, count, LANES, fill=0.0) for count in (tape.size, dofs, dofs))
-    work = cells, step, history, np.zeros((2, system.assembly.components, LANES)), np.zeros((2, LANES))
-    band, active = (storage.first, storage.last, storage.half), min(equations.lanes, LANES)
-    fixed = inputs, staged, system.timeline.memory, tape.code, band, work, active, tolerance
+    work = (
+        cells,
+        step,
+        history,
+        aligned(2, storage.size, LANES),
+        np.zeros((2, system.assembly.components, LANES)),
+        np.zeros((2, LANES)),
+    )
+    active = min(equations.lanes, LANES)
+    fixed = inputs, staged, system.timeline.memory, tape.code, storage.band, work, active, tolerance
     return lambda trajectory, reached: march(trajectory, reached, *fixed)
 
 

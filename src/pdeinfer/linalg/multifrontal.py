@@ -1,4 +1,4 @@
-"""Multifrontal LU factors without pivoting, whose work is done in dense matrix products.
+"""Multifrontal LU factors, whose work is done in dense matrix products, and in which nothing pivots.
 
 A front is eliminated in panels. With the front [[A, B], [C, D]] and a panel's pivots in A, the panel keeps the columns
 G = [A^-1; -C A^-1] and the rows X = A^-1 B, and passes D - C X on. A solve takes one product with each.
@@ -8,25 +8,28 @@ import numpy as np
 from llvmlite import binding
 from numba import njit, types
 from numba.extending import get_cython_function_address
-from scipy import sparse
 
 from pdeinfer.caches import jit
-from pdeinfer.models.elements.dissection import Tree
-from pdeinfer.models.elements.lanes import LANES, aligned, less_product, load, product, store
+from pdeinfer.linalg.dissection import dissect
+from pdeinfer.linalg.simd import LANES, aligned, load, store
+from pdeinfer.linalg.sparse import cell_pattern
+from pdeinfer.linalg.storage import TOLERANCE, Solver, Storage, probe_load
 
+_u = np.uint64
 _NARROW, _WIDE, _LARGE_FRONT = 16, 48, 300  # pivots in a panel; the size of a front from which panels are wide
 
 binding.add_symbol("pdeinfer_dgemm", get_cython_function_address("scipy.linalg.cython_blas", "dgemm"))
 _dgemm = types.ExternalFunction("pdeinfer_dgemm", types.void(*[types.uintp] * 13))
 
 
-class Frontal:
-    """Factors matrices with one symmetric pattern."""
+class Multifrontal(Storage):
+    """Wide matrices, one at a time. The arguments are those of `dissect`."""
 
-    def __init__(self, pattern: sparse.csr_array, tree: Tree) -> None:
-        numbered = sparse.csr_array((np.arange(pattern.nnz), pattern.indices, pattern.indptr))
-        self.tree = tree
-        self.pattern = pattern.indptr.astype(int), pattern.indices.astype(np.int32), numbered.T.tocsr().data
+    def __init__(self, dofs: np.ndarray, places: np.ndarray) -> None:
+        super().__init__(pattern := cell_pattern(dofs))
+        self.tree = tree = dissect(dofs, places)
+        self.entries = pattern.indptr.astype(int), pattern.indices.astype(np.int32), pattern.T.tocsr().data
+        self.probe = probe_load(pattern.shape[0])
         sizes = np.diff(tree.starts)
         widths = np.where(sizes > _LARGE_FRONT, _WIDE, _NARROW)
         counts = -(-tree.pivots // widths)
@@ -36,24 +39,32 @@ class Frontal:
         entries = pivots * (2 * rows - pivots)
         # For each panel: its place among the members, its pivots, its rows, and its place in the factors.
         self.panels = np.column_stack([tree.starts[front] + done, pivots, rows, np.cumsum(entries) - entries])
-        self.entries, self.widest = int(entries.sum()), int(sizes.max())
+        self.factor_entries, self.widest = int(entries.sum()), int(sizes.max())
         waiting, self.deepest = [0], 0
         for passed, children in zip((sizes - tree.pivots).tolist(), tree.children.tolist(), strict=True):
             del waiting[len(waiting) - children :]
             waiting += [waiting[-1] + passed**2] * (passed > 0)
             self.deepest = max(self.deepest, waiting[-1])
 
-    def factor(self, values: np.ndarray) -> np.ndarray:
-        factors, work = np.empty(self.entries + 1), np.empty(self.widest**2 + self.deepest)
-        places, stacked = np.full(len(self.pattern[0]), -1), np.empty(len(self.tree.pivots), int)
-        scratch = work, places, stacked, np.empty(self.widest, int), _ARGUMENTS.copy(), aligned(2, _WIDE, _WIDE)
-        _factor(factors, values, self.pattern, tuple(self.tree), self.panels, scratch)
-        return factors
+    def factor(self, values: np.ndarray) -> Solver:
+        solve, values = self.factor_unchecked(values), values.ravel()
+        error = _backward_error(values, *self.entries[:2], solve(self.probe[None, :, None].copy()).ravel(), self.probe)
+        return solve if error <= TOLERANCE else super().factor(values)
 
-    def solve(self, factors: np.ndarray, right: np.ndarray, transposed: bool) -> None:
-        """Overwrites `right`, shaped (dofs, lanes)."""
-        work = np.empty((2 * self.widest, right.shape[1]))
-        _solve(right, factors, self.tree.members, self.panels, work, transposed, _ARGUMENTS.copy())
+    def factor_unchecked(self, values: np.ndarray) -> Solver:
+        """A solver that never pivots, for a preconditioner, whose user checks the residual."""
+        factors, work = np.empty(self.factor_entries + 1), np.empty(self.widest**2 + self.deepest)
+        places, stacked = np.full(len(self.probe), -1), np.empty(len(self.tree.pivots), int)
+        scratch = work, places, stacked, np.empty(self.widest, int), _ARGUMENTS.copy(), aligned(2, _WIDE, _WIDE)
+        _factor(factors, values.ravel(), self.entries, tuple(self.tree), self.panels, scratch)
+
+        def solve(right: np.ndarray, transposed: bool = False) -> np.ndarray:
+            right, work = np.ascontiguousarray(right), np.empty(2 * self.widest * right.shape[-1])
+            columns = right[0] if right.shape[-1] > 1 else right[0, :, 0]
+            _solve(columns, factors, self.tree.members, self.panels, work, transposed, _ARGUMENTS.copy())
+            return right
+
+        return solve
 
 
 # Room for what BLAS takes by address: six sizes, the letters N and T, and the numbers -1, 0 and 1.
@@ -73,7 +84,19 @@ def _multiply(room, rows, columns, inner, alpha, transposed, a, lda, b, ldb, bet
 
 @njit(inline="always")
 def _at(array, offset):  # type: ignore[no-untyped-def]
-    return np.uint64(np.int64(array.ctypes.data) + 8 * offset)
+    return _u(np.int64(array.ctypes.data) + 8 * offset)
+
+
+@_compiled
+def _backward_error(values, rows, columns, x, right):  # type: ignore[no-untyped-def]
+    error = 0.0
+    for i in range(len(x)):
+        residual = terms = right[i]
+        for k in range(_u(rows[i]), _u(rows[i + 1])):
+            term = values[k] * x[_u(columns[k])]
+            residual, terms = residual - term, terms + abs(term)
+        error += (residual / terms) ** 2
+    return error**0.5
 
 
 @_compiled
@@ -99,8 +122,8 @@ def _factor(factors, values, pattern, tree, panels, scratch):  # type: ignore[no
             _eliminate(factors, panels[panel, 3], work, corner, size, panels[panel, 1], panels[panel, 2], room, block)
             panel += 1
         for i in range(own, size):
-            for j in range(np.uint64(size - own)):
-                work[np.uint64(top) + j] = work[np.uint64(i * size + own) + j]
+            for j in range(_u(size - own)):
+                work[_u(top) + j] = work[_u(i * size + own) + j]
             top += size - own
         stacked[depth] = front
         depth += size > own
@@ -110,14 +133,14 @@ def _factor(factors, values, pattern, tree, panels, scratch):  # type: ignore[no
 def _fill(front, size, eliminated, places, values, pattern):  # type: ignore[no-untyped-def]
     """Start a front with the matrix's entries in the rows and columns that it eliminates."""
     rows, columns, mirror = pattern
-    for i in range(np.uint64(size * size)):
+    for i in range(_u(size * size)):
         front[i] = 0.0
     for i in range(len(eliminated)):
-        for k in range(np.uint64(rows[eliminated[i]]), np.uint64(rows[eliminated[i] + 1])):
-            j = places[np.uint64(columns[k])]
+        for k in range(_u(rows[eliminated[i]]), _u(rows[eliminated[i] + 1])):
+            j = places[_u(columns[k])]
             if j >= i:
-                front[np.uint64(i * size + j)] = values[k]
-                front[np.uint64(j * size + i)] = values[np.uint64(mirror[k])]
+                front[_u(i * size + j)] = values[k]
+                front[_u(j * size + i)] = values[_u(mirror[k])]
 
 
 @_compiled
@@ -126,32 +149,32 @@ def _absorb(work, size, top, passed, places, into):  # type: ignore[no-untyped-d
     for i in range(len(passed)):
         into[i] = places[passed[i]]
     for i in range(len(passed)):
-        row, source = np.uint64(into[i] * size), np.uint64(top + i * len(passed))
-        for j in range(np.uint64(len(passed))):
-            work[row + np.uint64(into[j])] += work[source + j]
+        row, source = _u(into[i] * size), _u(top + i * len(passed))
+        for j in range(_u(len(passed))):
+            work[row + _u(into[j])] += work[source + j]
 
 
 @_compiled
 def _eliminate(factors, offset, front, corner, size, width, rows, room, block):  # type: ignore[no-untyped-def]
     """One panel: Gauss-Jordan on its pivots, then three products."""
-    span, rest, vectors = np.uint64(width), rows - width, (width + LANES - 1) // LANES
+    span, rest, vectors = _u(width), rows - width, (width + LANES - 1) // LANES
     for i in range(span):
         store(block, 0, i, LANES * (vectors - 1), 0.0)
         for j in range(span):
-            block[0, i, j] = front[np.uint64(corner) + i * np.uint64(size) + j]
+            block[0, i, j] = front[_u(corner) + i * _u(size) + j]
     for k in range(span):
         inverse = 1.0 / block[0, k, k]
         for i in range(span):
             block[1, 0, i], block[0, i, k] = block[0, i, k], 0.0
         block[0, k, k], block[1, 0, k] = 1.0, 0.0
         for lane in range(0, LANES * vectors, LANES):
-            pivot_row = product(load(block, 0, k, lane), inverse)
+            pivot_row = load(block, 0, k, lane) * inverse
             store(block, 0, k, lane, pivot_row)
             for i in range(span):
-                store(block, 0, i, lane, less_product(load(block, 0, i, lane), block[1, 0, i], pivot_row))
+                store(block, 0, i, lane, load(block, 0, i, lane) - block[1, 0, i] * pivot_row)
     for i in range(span):
         for j in range(span):
-            factors[np.uint64(offset) + i * span + j] = block[0, i, j]
+            factors[_u(offset) + i * span + j] = block[0, i, j]
     a, g, x = _at(factors, offset), _at(factors, offset + width * width), _at(factors, offset + rows * width)
     b, c, d = _at(front, corner + width), _at(front, corner + width * size), _at(front, corner + width * (size + 1))
     _multiply(room, width, rest, width, 1, False, a, width, b, size, 0, x, rest)
@@ -159,29 +182,46 @@ def _eliminate(factors, offset, front, corner, size, width, rows, room, block): 
     _multiply(room, rest, rest, width, -1, False, c, size, x, rest, 1, d, size)
 
 
+@njit(inline="always")
+def _add_product(work, target, rows, inner, sign, transposed, factors, offset, source, lanes, room):  # type: ignore[no-untyped-def]
+    """Add sign op(A) work[source:] to work[target:]. For one column, BLAS would spend most of its time on packing."""
+    height, width = (_u(inner), _u(rows)) if transposed else (_u(rows), _u(inner))
+    if lanes > 1:
+        a, b, c = _at(factors, offset), _at(work, source * lanes), _at(work, target * lanes)
+        _multiply(room, rows, lanes, inner, sign, transposed, a, width, b, lanes, 1, c, lanes)
+    elif transposed:
+        for i in range(height):
+            weight = sign * work[_u(source) + i]
+            for j in range(width):
+                work[_u(target) + j] += weight * factors[_u(offset) + i * width + j]
+    else:
+        for i in range(height):
+            total = 0.0
+            for j in range(width):
+                total += factors[_u(offset) + i * width + j] * work[_u(source) + j]
+            work[_u(target) + i] += sign * total
+
+
 @_compiled
-def _solve(right, factors, members, panels, work, transposed, room):  # type: ignore[no-untyped-def]
+def _solve(columns, factors, members, panels, work, transposed, room):  # type: ignore[no-untyped-def]
     """The transposed solve takes the same steps with the roles of G and X exchanged."""
-    lanes, half = right.shape[1], len(work) // 2
+    right, lanes = columns.reshape(-1), _u(1 if columns.ndim == 1 else columns.shape[-1])
+    spare = len(work) // np.int64(lanes) // 2
     for step in range(2 * len(panels)):
         back = step >= len(panels)
         panel = 2 * len(panels) - 1 - step if back else step
         first, width, rows, offset = panels[panel, 0], panels[panel, 1], panels[panel, 2], panels[panel, 3]
-        for i in range(rows):
-            for lane in range(np.uint64(lanes)):
-                work[np.uint64(i), lane] = right[np.uint64(members[first + i]), lane]
-        head, tail, spare = _at(work, 0), _at(work, width * lanes), _at(work, half * lanes)
-        g, x, rest = _at(factors, offset), _at(factors, offset + rows * width), rows - width
+        for i in range(_u(rows)):
+            for lane in range(lanes):
+                work[i * lanes + lane] = right[_u(members[_u(first) + i]) * lanes + lane]
         if back == transposed:
-            for i in range(rows if back else width):
-                for lane in range(np.uint64(lanes)):
-                    work[np.uint64(half + i), lane], work[np.uint64(i), lane] = work[np.uint64(i), lane], 0.0
-            height, inner = (width, rows) if back else (rows, width)
-            _multiply(room, height, lanes, inner, 1, transposed, g, width, spare, lanes, 1, head, lanes)
-        elif back:
-            _multiply(room, width, lanes, rest, -1, False, x, rest, tail, lanes, 1, head, lanes)
+            target, height, source, inner, sign = 0, width if back else rows, spare, rows if back else width, 1
+            for k in range(_u(inner) * lanes):
+                work[_u(spare) * lanes + k], work[k] = work[k], 0.0
         else:
-            _multiply(room, rest, lanes, width, -1, True, x, rest, head, lanes, 1, tail, lanes)
-        for i in range(width if back else rows):
-            for lane in range(np.uint64(lanes)):
-                right[np.uint64(members[first + i]), lane] = work[np.uint64(i), lane]
+            offset, sign = offset + rows * width, -1
+            target, height, source, inner = (0, width, width, rows - width) if back else (width, rows - width, 0, width)
+        _add_product(work, target, height, inner, sign, transposed, factors, offset, source, np.int64(lanes), room)
+        for i in range(_u(width if back else rows)):
+            for lane in range(lanes):
+                right[_u(members[_u(first) + i]) * lanes + lane] = work[i * lanes + lane]

@@ -28,6 +28,11 @@ def span(comm: Comm, values: np.ndarray) -> tuple[float, float]:
     return -float(negated), float(greatest)
 
 
+def orthonormal(comm: Comm, rows: np.ndarray) -> np.ndarray:
+    """An orthonormal basis for vectors whose entries are shared out between the ranks, by Cholesky QR."""
+    return np.linalg.solve(np.linalg.cholesky(total(comm, rows @ rows.T)), rows) if len(rows) else rows
+
+
 class Route:
     """Sends rows of arrays to the ranks in `destination`, and brings one answer per row back."""
 
@@ -53,6 +58,11 @@ class Route:
         width = int(np.prod(rows.shape[1:]))
         self.comm.Alltoallv([np.ascontiguousarray(rows), sent * width], [result, received * width])
         return result
+
+
+def gather(comm: Comm, rows: np.ndarray) -> np.ndarray:
+    """All ranks' rows on the first rank, and none on the others."""
+    return rows if comm.size == 1 else Route(comm, np.zeros(len(rows), int)).send(rows)
 
 
 def elect_owners(comm: Comm, keys: np.ndarray, eligible: np.ndarray) -> np.ndarray:

@@ -16,7 +16,7 @@ _ALONE = not ranks.launched() or "NUMBA_NUM_THREADS" in os.environ
 COUNT: int = numba.config.NUMBA_NUM_THREADS if _ALONE else 1  # type: ignore[attr-defined]
 # Fewer array entries than this do not repay waking a thread.
 GRAIN = 100_000
-_pool = ThreadPoolExecutor(thread_name_prefix="stokes")
+_pool = ThreadPoolExecutor(thread_name_prefix="pdeinfer")
 
 
 def run(kernel: Callable[..., None], shares: Sequence[tuple], *arguments: Any) -> None:

@@ -9,8 +9,7 @@ import hashlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
-from importlib.resources import files
+from functools import cache, partial
 from typing import Any
 
 import numba
@@ -20,14 +19,15 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic
 
 from pdeinfer.caches import jit
+from pdeinfer.linalg.simd import VECTOR_BYTES, arithmetic, broadcast, shuffle
 
-VECTOR_BYTES = 64
-_INDEX, _LANE = ir.IntType(64), ir.IntType(32)
+_INDEX = ir.IntType(64)
 _GROUP = 4  # components moved by one load or store
 _programs: dict[str, Callable[..., None]] = {}
 
 
 def lane_count(dtype: Any) -> int:
+    """How many such numbers a vector holds."""
     return VECTOR_BYTES // np.dtype(dtype).itemsize
 
 
@@ -41,7 +41,7 @@ class Value:
         kind = self.value.type
         if kind == _INDEX:
             return Value(self.builder, getattr(self.builder, name)(self.value, _raw(other, kind)))
-        return Value(self.builder, getattr(self.builder, "f" + name)(self.value, _raw(other, kind), flags=["contract"]))
+        return Value(self.builder, arithmetic(self.builder, name, kind, self.value, _raw(other, kind)))
 
     def __add__(self, other: "Value | float") -> "Value":
         return self if other == 0 else self._combine("add", other)
@@ -68,6 +68,7 @@ class Array:
         self.code, self.pointer, self.shape, self.shared = code, pointer, tuple(shape), shared
 
     def reshape(self, *shape: int) -> "Array":
+        """The same memory in another shape."""
         return Array(self.code, self.pointer, shape, self.shared)
 
     def _view(self, index: Any) -> "Array":
@@ -81,11 +82,11 @@ class Array:
         view, code = self._view(index), self.code
         if view.shape:
             return view
-        vector = code.load(view.pointer, 1 if self.shared else code.lanes)
-        return Value(code.builder, code.shuffle(vector, vector, [0] * code.lanes) if self.shared else vector)
+        value = code.builder.load(view.pointer) if self.shared else code._load(view.pointer, code.lanes)
+        return Value(code.builder, broadcast(code.builder, value, code.vector))
 
     def __setitem__(self, index: Any, value: Value | float) -> None:
-        self.code.store(self._view(index).pointer, _raw(value, self.code.vector))
+        self.code._store(self._view(index).pointer, _raw(value, self.code.vector))
 
 
 class Emitter:
@@ -95,40 +96,40 @@ class Emitter:
         self.context, self.builder, self.dtype = context, builder, np.dtype(dtype)
         self.lanes = lane_count(dtype)
         self.real = context.get_data_type(numba.from_dtype(self.dtype))
-        self.vector = ir.VectorType(self.real, self.lanes)
+        self.vector, self.shuffle = ir.VectorType(self.real, self.lanes), partial(shuffle, builder)
 
     @contextmanager
     def loop(self, count: int) -> Iterator[Value]:
+        """The index of a loop, whose body is what is traced meanwhile."""
         with cgutils.for_range(self.builder, _INDEX(count)) as loop:
             yield Value(self.builder, loop.index)
 
     def scratch(self, *shape: int) -> Array:
+        """An array of vectors on the stack."""
         memory = cgutils.alloca_once(self.builder, self.vector, size=math.prod(shape))
         return Array(self, self.builder.bitcast(memory, self.real.as_pointer()), shape)
 
     def table(self, values: np.ndarray) -> Array:
+        """A constant array that all lanes share."""
         data = cgutils.create_constant_array(ir.IntType(8), bytearray(values.astype(self.dtype).tobytes()))
         module = self.builder.module
         memory = cgutils.global_constant(module, module.get_unique_name("table"), data)
         memory.align = VECTOR_BYTES
         return Array(self, self.builder.bitcast(memory, self.real.as_pointer()), values.shape, shared=True)
 
-    def load(self, pointer: ir.Value, count: int) -> ir.Value:
+    def _load(self, pointer: ir.Value, count: int) -> ir.Value:
         kind = ir.VectorType(self.real, count)
         return self.builder.load(self.builder.bitcast(pointer, kind.as_pointer()), align=self.dtype.itemsize)
 
-    def store(self, pointer: ir.Value, value: ir.Value) -> None:
+    def _store(self, pointer: ir.Value, value: ir.Value) -> None:
         self.builder.store(value, self.builder.bitcast(pointer, value.type.as_pointer()), align=self.dtype.itemsize)
-
-    def shuffle(self, first: ir.Value, second: ir.Value, picks: Sequence[int]) -> ir.Value:
-        return self.builder.shuffle_vector(first, second, ir.VectorType(_LANE, len(picks))(list(map(_LANE, picks))))
 
     def gather(self, source: Array, rows: Array, width: int) -> list[Value]:
         """The `width` components of one row of `source` per lane."""
         starts, values = self._row_starts(source, rows, width), []
         for first in range(0, width, _GROUP):
             count = min(_GROUP, width - first)
-            parts = [self.load(self.builder.gep(start, [_INDEX(first)]), count) for start in starts]
+            parts = [self._load(self.builder.gep(start, [_INDEX(first)]), count) for start in starts]
             whole = self._join([self.shuffle(part, part, np.minimum(range(_GROUP), count).tolist()) for part in parts])
             values += [self.shuffle(whole, whole, range(c, _GROUP * self.lanes, _GROUP)) for c in range(count)]
         return [Value(self.builder, value) for value in values]
@@ -143,7 +144,7 @@ class Emitter:
             for lane, start in enumerate(starts):
                 pointer = self.builder.gep(start, [_INDEX(first)])
                 part = self.shuffle(by_lane, by_lane, range(_GROUP * lane, _GROUP * lane + len(group)))
-                self.store(pointer, self.builder.fadd(self.load(pointer, len(group)), part))
+                self._store(pointer, self.builder.fadd(self._load(pointer, len(group)), part))
 
     def _row_starts(self, array: Array, rows: Array, width: int) -> list[ir.Value]:
         build = self.builder
@@ -173,14 +174,6 @@ def _trace(_typing: Any, recipe: Any, batch: Any, arrays: Any) -> Any:
 
 
 @cache
-def _source_digest() -> bytes:
-    """Numba sees only this file change, but the machine code depends on the traced modules too."""
-    return hashlib.sha256(
-        b"".join((files("pdeinfer") / f).read_bytes() for f in ("stokes/kernels.py", "mesh/cube.py"))
-    ).digest()
-
-
-@cache
 def compiled(program: Callable[..., None], dtype: str, **options: Any) -> Callable[..., None]:
     """A function (batches, *arrays) that runs `program(code, batch, *arrays, **options)` for each batch."""
     _programs[program.__name__] = program
@@ -190,6 +183,5 @@ def compiled(program: Callable[..., None], dtype: str, **options: Any) -> Callab
         for batch in batches:
             _trace(recipe, batch, arrays)
 
-    # The name selects the cache file and the linker symbol, which must both differ between recipes.
-    kernel.__qualname__ = f"{program.__name__}_{hashlib.sha256(recipe.encode() + _source_digest()).hexdigest()[:16]}"
-    return jit()(kernel)
+    kernel.__qualname__ = f"{program.__name__}_{hashlib.sha256(recipe.encode()).hexdigest()[:16]}"  # one per recipe
+    return jit(traces=program)(kernel)

@@ -1,21 +1,24 @@
 """Flexible GMRES, with convergence judged on the true residual."""
 
+from collections.abc import Callable
+from typing import Any, Literal
+
 import numpy as np
 from scipy.linalg import solve_triangular
 
-from pdeinfer import caches
+from pdeinfer.caches import jit
+from pdeinfer.linalg import threads
+from pdeinfer.linalg.parallel import Comm, anywhere, total
+from pdeinfer.linalg.sparse import kernel
 
-from . import threads
-from .multigrid import Map
-from .parallel import Comm, anywhere, total
-from .sparse import jit
-from .status import Status
+type Map = Callable[[np.ndarray, np.ndarray], None]  # writes the image of the first vector into the second
+type Outcome = Literal["CONVERGED", "ITERATION_LIMIT", "STAGNATED", "NOT_FINITE"]
 
 _BLOCK = 8192  # entries of a vector that stay in cache while the basis streams past
 
 
-@caches.jit(fastmath={"contract", "reassoc"})
-def _overlaps(first: int, last: int, sums: np.ndarray, basis: np.ndarray, vector: np.ndarray) -> None:
+@jit(fastmath={"contract", "reassoc"})
+def _inner_products(first: int, last: int, sums: np.ndarray, basis: np.ndarray, vector: np.ndarray) -> None:
     """The products of the leading rows of `basis` with `vector`, and with the last of those rows."""
     count = sums.shape[1]
     for start in range(first, last, _BLOCK):
@@ -30,8 +33,8 @@ def _overlaps(first: int, last: int, sums: np.ndarray, basis: np.ndarray, vector
             sums[1, j] += b
 
 
-@jit
-def _combine(first: int, last: int, weights: np.ndarray, rows: np.ndarray, vector: np.ndarray) -> None:
+@kernel
+def _add_combination(first: int, last: int, weights: np.ndarray, rows: np.ndarray, vector: np.ndarray) -> None:
     for start in range(first, last, _BLOCK):
         part = vector[start : min(start + _BLOCK, last)]
         for j, weight in enumerate(weights):
@@ -48,28 +51,17 @@ class FlexibleGMRES:
     """
 
     def __init__(
-        self,
-        apply: Map,
-        precondition: Map,
-        comm: Comm,
-        size: int,
-        owned: int,
-        restart: int,
-        dtypes: tuple[str, str],
-        keep: bool,
+        self, apply: Map, precondition: Map, comm: Comm, *, size: int, owned: int, restart: int, dtypes: Any, keep: bool
     ) -> None:
-        self.apply, self.precondition, self.comm, self.owned = apply, precondition, comm, owned
-        # Rows take up memory only once they are written.
-        self.basis, self.directions = (
-            np.empty((restart + 1, owned), dtypes[0]),
-            np.empty((restart if keep else 1, owned), dtypes[1]),
-        )
-        self.keep = keep
+        self.apply, self.precondition = apply, precondition
+        self.comm, self.owned, self.keep = comm, owned, keep
+        self.basis = np.empty((restart + 1, owned), dtypes[0])  # rows take up memory only once they are written
+        self.directions = np.empty((restart if keep else 1, owned), dtypes[1])
         self.gram = np.empty((restart, restart))
         self.shares = threads.ranges(owned, owned)
         self.argument, self.image = np.zeros((2, size))
 
-    def solve(self, b: np.ndarray, x: np.ndarray, target: float, max_iterations: int) -> tuple[Status, list[float]]:
+    def solve(self, b: np.ndarray, x: np.ndarray, target: float, max_iterations: int) -> tuple[Outcome, list[float]]:
         """Improve x until the residual norm is at most `target`. The history starts with the first residual norm.
 
         A guess near the target is still improved a hundredfold, so that a small change of the problem is felt.
@@ -81,13 +73,13 @@ class FlexibleGMRES:
             residual = np.subtract(b[: self.owned], self.image[: self.owned], out=self.image[: self.owned])
             history[-1] = norm = self._norm(residual)
             if not np.isfinite(norm):
-                return Status.NOT_FINITE, history
+                return "NOT_FINITE", history
             if norm == 0 or (norm <= target and len(history) > 1):
-                return Status.CONVERGED, history
+                return "CONVERGED", history
             if len(history) > max_iterations:
-                return Status.ITERATION_LIMIT, history
+                return "ITERATION_LIMIT", history
             if norm > 0.99 * best:
-                return Status.STAGNATED, history
+                return "STAGNATED", history
             best = norm
             np.divide(residual, norm, out=self.basis[0])
             steps = min(len(self.gram), max_iterations + 1 - len(history))
@@ -95,7 +87,7 @@ class FlexibleGMRES:
 
     def _update(self, x: np.ndarray, weights: np.ndarray) -> None:
         if self.keep:
-            threads.run(_combine, self.shares, weights, self.directions, x)
+            threads.run(_add_combination, self.shares, weights, self.directions, x)
         else:
             self.precondition(weights @ self.basis[: len(weights)], self.directions[0])
             x[: self.owned] += self.directions[0]
@@ -133,11 +125,11 @@ class FlexibleGMRES:
         """
         count, shares = len(column) - 1, self.shares
         sums = np.zeros((len(shares), 2, count))
-        threads.run(_overlaps, [(*share, out) for share, out in zip(shares, sums, strict=True)], self.basis, vector)
+        threads.run(_inner_products, [(*share, sums[k]) for k, share in enumerate(shares)], self.basis, vector)
         overlaps, newest = total(self.comm, sums.sum(axis=0))
         self.gram[count - 1, :count] = self.gram[:count, count - 1] = newest
         column[:-1] = 2 * overlaps - self.gram[:count, :count] @ overlaps
-        threads.run(_combine, shares, -column[:-1], self.basis, vector)
+        threads.run(_add_combination, shares, -column[:-1], self.basis, vector)
         column[-1] = self._norm(vector)
         np.multiply(vector, 1 / (column[-1] or 1), out=self.basis[count])
 

@@ -66,7 +66,7 @@ def _sparsest(
 
 
 def dissect(dofs: np.ndarray, places: np.ndarray) -> Tree:
-    """`dofs` (cells, per cell) are those that each cell couples, and `places` (cells, axes) say where the cells are."""
+    """The elimination tree, from the `dofs` (cells, per cell) that cells couple and their `places` (cells, axes)."""
     count = int(dofs.max()) + 1
     depth = max(0, min(round(math.log2(count / _PER_LEAF)), math.ceil(math.log2(len(dofs)))))
     leaf = np.broadcast_to(_halves(dofs, places, depth)[:, None], dofs.shape).ravel()
@@ -83,7 +83,8 @@ def dissect(dofs: np.ndarray, places: np.ndarray) -> Tree:
     order = np.argsort(owners, kind="stable")
     keys, rank = [], np.argsort(order)[dofs.ravel()]
     for height in range(depth + 1):
-        leaf, rank = np.divmod(np.unique((leaf | (2**height - 1)) * count + rank), count)
+        pairs = np.sort((leaf | (2**height - 1)) * count + rank)  # several times faster than np.unique's hashing
+        leaf, rank = np.divmod(pairs[np.diff(pairs, prepend=-1) > 0], count)
         keys.append(name(leaf, height) * count + rank)
         passed = heights[order[rank]] > height
         leaf, rank = leaf[passed], rank[passed]

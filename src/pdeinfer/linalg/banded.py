@@ -1,0 +1,197 @@
+"""Narrow matrices, as on an interval: many draws are factored at once, and whole sweeps in time run compiled.
+
+Entry (i, j) of a matrix with half-width b is kept at 2 b i + j + b. It is factored as L D U, in which nothing pivots.
+"""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from pdeinfer.caches import jit
+from pdeinfer.linalg.simd import LANES, aligned, load, store, zero_like
+from pdeinfer.linalg.sparse import cell_pattern
+from pdeinfer.linalg.storage import TOLERANCE, Matrices, Solver, Stages, Storage, probe_load
+
+_STEADY = Stages(shifts=np.zeros(1), history=sparse.csr_array((1, 1)), influence=sparse.csr_array((1, 1)))
+_LARGEST_RATIO = 10.0  # of an entry of U to its pivot, for factors that need no test
+_compiled = jit(error_model="numpy", fastmath={"contract"})
+
+
+class Banded(Storage):
+    """Band matrices, one in each lane. `dofs` (cells, per cell) are those that each cell couples."""
+
+    batched = True
+
+    def __init__(self, dofs: np.ndarray) -> None:
+        self.dofs, count = dofs, int(dofs.max()) + 1
+        first, last = np.full(count, count), np.zeros(count, int)
+        np.minimum.at(first, dofs, dofs.min(axis=1, keepdims=True))
+        np.maximum.at(last, dofs, dofs.max(axis=1, keepdims=True))
+        first, last = np.minimum.accumulate(first[::-1])[::-1].copy(), np.maximum.accumulate(last)
+        self.half = int((last - np.arange(count)).max())
+        self.size, self.band = count * (2 * self.half + 1), (first, last, self.half, probe_load(count))
+
+    def positions(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        return 2 * self.half * rows + columns + self.half
+
+    def factor(self, values: np.ndarray) -> Solver:
+        return self.sweeper(lambda _: (values[:, None].copy(), None), _STEADY, varying=False)
+
+    def sweeper(self, matrices: Matrices, stages: Stages, varying: bool) -> Solver:
+        """It may overwrite what `matrices` gives, and ask for it again."""
+        stiffness, mass = matrices(slice(None))
+        lanes = stiffness.shape[-1]
+        shifts, groups = np.unique(stages.shifts, return_inverse=True)
+        if varying and (mass is not None or stiffness.shape[1] > 1):
+            shifts, groups = stages.shifts, np.arange(len(groups))
+        elif mass is None:
+            shifts, groups = shifts[:1], 0 * groups
+        masses = np.zeros((0, 0, lanes)) if mass is None else mass.swapaxes(0, 1)
+        masses, errors = _narrowed(aligned(*masses.shape, fill=masses)), np.zeros((1, 1, lanes))
+        in_place = len(shifts) == 1  # new memory would cost a steady problem more than the factors do
+        factors = _narrowed(stiffness.swapaxes(0, 1) if in_place else aligned(len(shifts), self.size, lanes))
+        work = _narrowed(aligned(2, self.size, min(lanes, LANES)))
+        _factor_stages(factors, _narrowed(errors), _narrowed(stiffness), masses, shifts, self.band, work, lanes)
+        unstable = np.flatnonzero(~(errors[0, 0] <= TOLERANCE**2)).tolist()
+        stiffness = matrices(slice(None))[0] if unstable and in_place else stiffness
+        pivoted = [
+            (slice(lane, lane + 1 if lanes > 1 else None), self._pivoted(stiffness, mass, lane, stages, varying))
+            for lane in unstable
+            if np.isfinite(stiffness[..., lane]).all()
+        ]
+
+        def sweep(right: np.ndarray, transposed: bool = False) -> np.ndarray:
+            links = stages.influence if transposed else stages.history
+            right = np.ascontiguousarray(right)
+            careful = [(columns, solve(right[..., columns].copy(), transposed)) for columns, solve in pivoted]
+            work = _narrowed(aligned(len(right) if transposed else 1, *right.shape[1:]))
+            couplings = links.indptr.astype(int), links.indices.astype(int), links.data
+            _sweep(_narrowed(right), work, factors, groups, masses, *couplings, self.band, right.shape[-1], transposed)
+            for columns, solution in careful:
+                right[..., columns] = solution
+            return right
+
+        return sweep
+
+    def _pivoted(self, stiffness: np.ndarray, mass: Any, lane: int, stages: Stages, varying: bool) -> Solver:
+        def of_stage(matrix: Any, stage: slice) -> Any:
+            return None if matrix is None else matrix[:, min(stage.start, matrix.shape[1] - 1), lane]
+
+        return self._general.sweeper(lambda s: (of_stage(stiffness, s), of_stage(mass, s)), stages, varying)
+
+    @cached_property
+    def _general(self) -> Storage:
+        pattern = cell_pattern(self.dofs)
+        pattern.data = self.positions(*pattern.tocoo().coords)
+        return Storage(pattern)
+
+
+def _narrowed(array: np.ndarray) -> np.ndarray:
+    """One lane is a plain number; more must fill whole vectors."""
+    assert array.flags.c_contiguous and (array.shape[-1] == 1 or array.shape[-1] % LANES == 0)
+    return array[..., 0] if array.shape[-1] == 1 else array
+
+
+@_compiled
+def _factor_stages(factors, errors, stiffness, masses, shifts, band, work, lanes):  # type: ignore[no-untyped-def]
+    for lane in range(0, lanes, LANES):
+        for m in range(len(shifts)):
+            own_stiffness, own_mass = min(m, stiffness.shape[1] - 1), min(m, len(masses) - 1)
+            for k in range(len(stiffness)):
+                entry = load(stiffness, k, own_stiffness, lane)
+                if len(masses):
+                    entry += shifts[m] * load(masses, own_mass, k, lane)
+                store(work, 0, k, 0, entry)
+                store(factors, m, k, lane, entry)
+            if not factor_band(factors, m, lane, band, work):
+                probe_band(factors, m, lane, band, work)
+                store(errors, 0, 0, lane, load(errors, 0, 0, lane) + load(work, 1, 0, 0))
+
+
+@_compiled
+def factor_band(factors, m, lane, band, work):  # type: ignore[no-untyped-def]
+    """Factor in place. Returns whether threshold pivoting by rows would have taken the same pivots, in all lanes."""
+    _, last, half, _ = band
+    growth = zero_like(work)
+    for k in range(len(last)):
+        pivot, width = 2 * half * k + half + k, last[k] - k
+        inverse = 1.0 / load(factors, m, pivot, lane)
+        store(factors, m, pivot, lane, inverse)
+        for i in range(1, width + 1):
+            row = pivot + 2 * half * i
+            ratio = load(factors, m, row, lane) * inverse
+            store(factors, m, row, lane, ratio)
+            for j in range(1, width + 1):
+                above = load(factors, m, pivot + j, lane)
+                store(factors, m, row + j, lane, load(factors, m, row + j, lane) - ratio * above)
+        for j in range(1, width + 1):
+            ratio = load(factors, m, pivot + j, lane) * inverse
+            store(factors, m, pivot + j, lane, ratio)
+            fourth = (ratio * ratio) * (ratio * ratio)
+            growth += fourth * fourth  # a high power stands in for the maximum
+    store(work, 1, 0, 0, growth)
+    return work[1, :1].sum() <= _LARGEST_RATIO**8
+
+
+@_compiled
+def probe_band(factors, m, lane, band, work):  # type: ignore[no-untyped-def]
+    """Leave in work[1, 0] the squared backward error of a solve of the probe load, for the matrix in work[0]."""
+    first, last, half, probe = band
+    for i in range(len(last)):
+        store(work, 1, i, 0, probe[i])
+    solve_band(work, 1, 0, factors, m, lane, band, 2 * half, 1)
+    error = zero_like(work)
+    for i in range(len(last)):
+        residual = terms = zero_like(work) + probe[i]
+        for j in range(first[i], last[i] + 1):
+            term = load(work, 0, 2 * half * i + j + half, 0) * load(work, 1, j, 0)
+            residual, terms = residual - term, terms + abs(term)
+        error += (residual / terms) * (residual / terms)
+    store(work, 1, 0, 0, error)
+
+
+@jit(inline="always")
+def solve_band(x, s, x_lane, factors, m, lane, band, down, across):  # type: ignore[no-untyped-def]
+    """Solve for x[s] in place. Entry (i, j) is at down * i + across * j + half, so swapping the strides transposes."""
+    first, last, half, _ = band
+    for i in range(len(first)):
+        total = load(x, s, i, x_lane)
+        for j in range(first[i], i):
+            total -= load(factors, m, down * i + across * j + half, lane) * load(x, s, j, x_lane)
+        store(x, s, i, x_lane, total)
+    for i in range(len(first) - 1, -1, -1):
+        total = load(x, s, i, x_lane) * load(factors, m, (down + across) * i + half, lane)
+        for j in range(last[i], i, -1):
+            total -= load(factors, m, down * i + across * j + half, lane) * load(x, s, j, x_lane)
+        store(x, s, i, x_lane, total)
+
+
+@_compiled
+def _sweep(x, work, factors, groups, masses, starts, stages, weights, band, lanes, transposed):  # type: ignore[no-untyped-def]
+    """x_s = A_s^-1 (x_s - M_s sum_j D_sj x_j) forwards, or x_s = A_s^-T (x_s - sum_j D_js M_j' x_j) backwards."""
+    first, last, half, _ = band
+    down, across = (1, 2 * half) if transposed else (2 * half, 1)
+    source, target = (work, x) if transposed else (x, work)
+    for lane in range(0, lanes, LANES):
+        for count in range(len(x)):
+            s = len(x) - 1 - count if transposed else count
+            for phase in range(3):
+                if phase == (1 if transposed else 2):
+                    solve_band(x, s, lane, factors, groups[s], lane, band, down, across)
+                elif not len(masses):
+                    continue
+                elif phase == 0:  # less the other stages' share
+                    for i in range(len(first)):
+                        total = load(x, s, i, lane) if transposed else zero_like(x)
+                        for k in range(starts[s], starts[s + 1]):
+                            total -= weights[k] * load(source, stages[k], i, lane)
+                        store(target, s * transposed, i, lane, total)
+                else:  # plus the product with the mass matrix
+                    m, into = min(s, len(masses) - 1), s * transposed
+                    for i in range(len(first)):
+                        total = zero_like(x) if transposed else load(x, s, i, lane)
+                        for j in range(first[i], last[i] + 1):
+                            total += load(masses, m, down * i + across * j + half, lane) * load(target, into, j, lane)
+                        store(source, s, i, lane, total)
