@@ -104,8 +104,8 @@ def test_two_ranks_find_what_one_does(result, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_twin_example_recovers_its_truth(observable):
-    problem = pdeinfer.load(observable.config.rootpath / "examples" / "mantle-twin" / "problem.toml")
+def test_the_twin_example_recovers_its_truth(request):
+    problem = pdeinfer.load(request.config.rootpath / "examples" / "mantle-twin" / "problem.toml")
     found = pdeinfer.infer(problem)
     influence, truth = found.to_dict()["prior_influence"], found.posterior.unknowns.latent(problem.simulate.truth)
     assert found.trusted
