@@ -16,7 +16,7 @@ from machine import ROOT, SHARED
 import pdeinfer
 from pdeinfer.engines import auto
 from pdeinfer.engines.execution.run import Run
-from pdeinfer.engines.surrogates.study import mode_and_gaussian
+from pdeinfer.engines.refinement.at_mode import fitted
 from pdeinfer.models.mantle.model import MantleModel
 
 GLOBAL_TRUTH = {"mu_upper": 3e20, "mu_lower": 2e22, "E": 430, "n": 2.7, "tau_yield": 90}
@@ -55,7 +55,8 @@ def optimisers(args):
     for method in ("gauss-newton", "bfgs"):
         posterior, started = pdeinfer.posterior_of(problem), time.process_time()
         settings = problem.engine.model_copy(update={"optimiser": method, "hessian": method})
-        mode, gaussian = mode_and_gaussian(posterior, settings, Run())
+        fit = fitted(posterior, None, settings, Run())
+        mode, gaussian = fit.mode, fit.gaussian
         figures[method] = {
             "cpu_seconds": time.process_time() - started,
             "solves_on_the_finest": posterior.model.flow.solves,
@@ -75,7 +76,8 @@ def global_twin(args):
     exact = MantleModel(problem.statement).observe(truth[None])[0]
     observed = exact + np.hypot(table.sd, GLOBAL_NOISE) * rng.standard_normal(len(exact))
     posterior = replace(posterior, noise=posterior.noise.with_observed(observed))
-    mode, gaussian = mode_and_gaussian(posterior, problem.engine, Run())
+    fit = fitted(posterior, None, problem.engine, Run())
+    mode, gaussian = fit.mode, fit.gaussian
     sd, found = np.sqrt(gaussian.variance()), posterior.scalars(mode.latent)
     figures = {
         name: {

@@ -6,8 +6,6 @@ import time
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, Executor
 from contextlib import nullcontext
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,20 +16,15 @@ from pdeinfer.problem.questions import queries_of
 from pdeinfer.progress import Progress, unwatched
 
 if TYPE_CHECKING:
-    import numpy as np
-
-    from pdeinfer.engines.big_data import Fitted
     from pdeinfer.engines.execution.checkpoint import Checkpoint
-    from pdeinfer.engines.execution.run import Draws, Run
+    from pdeinfer.engines.execution.run import Fitted, Run
     from pdeinfer.engines.registry import Engine
-    from pdeinfer.posterior.checks import Check
     from pdeinfer.posterior.posterior import Posterior
     from pdeinfer.problem.statement import Statement
     from pdeinfer.results.result import Result
 
 
 _PREFERRED = ("elements", "kernel", "network")
-_CHECKED_DRAWS = 400
 
 
 def infer(
@@ -86,26 +79,19 @@ def fit(problem: Problem, kind: str, run: "Run") -> "Fitted":
     """The draws of `problem` under a model of this kind, and the model's checks: all of `infer` but the result."""
     from pdeinfer import blas
     from pdeinfer.engines import big_data
-    from pdeinfer.engines.execution.resume import resumed
-    from pdeinfer.posterior.model import Costly, Interpolating
+    from pdeinfer.engines.pipeline import verified_draws
 
     # Choosing a resolution may take half of the time, so that a run that is cut short still has draws.
     halfway = (time.monotonic() + run.deadline) / 2
 
+    def stop() -> bool:
+        return time.monotonic() > halfway
+
     def build(statement: "Statement") -> "Posterior":
-        return _posterior(problem, statement, kind, run.seed, run.progress, lambda: time.monotonic() > halfway)
+        return _posterior(problem, statement, kind, run.seed, run.progress, stop)
 
     def sample(posterior: "Posterior", engine: str) -> "Fitted":
-        if isinstance(posterior.model, Costly):
-            from pdeinfer.engines import surrogates
-
-            return surrogates.fit(posterior, problem.engine, run, _engine(engine))
-        model = posterior.model
-        quick = model.interpolated if isinstance(model, Interpolating) and engine != "map" else model
-        draws = resumed(partial(_engine(engine), replace(posterior, model=quick), problem.engine), posterior, run)
-        run.progress("summarising", None)
-        checks = _model_checks(posterior, draws)
-        return big_data.Fitted(replace(posterior, model=draws.model or posterior.model), draws, checks)
+        return verified_draws(posterior, _engine(engine), problem.engine, run, stop)
 
     with blas.with_spare_cores() if kind in big_data.BASIS_MODELS else nullcontext():
         try:
@@ -118,8 +104,16 @@ def posterior_of(
     problem: Problem, model: str | None = None, seed: int = 0, progress: Progress = unwatched
 ) -> "Posterior":
     """What engines work on, for use with a sampler or an optimiser of one's own."""
+    from pdeinfer.engines.execution.run import Run
+    from pdeinfer.engines.pipeline import resolved
+    from pdeinfer.posterior.model import Cost
+    from pdeinfer.posterior.refinement import Refinable
+
     problem = with_settings(problem, model)
-    return _posterior(problem, problem.statement, choose_model(problem)[0], seed, progress, lambda: False)
+    posterior = _posterior(problem, problem.statement, choose_model(problem)[0], seed, progress, lambda: False)
+    if not isinstance(posterior.model, Refinable) or posterior.model.traits.cost == Cost.SECONDS:
+        return posterior
+    return resolved(posterior, problem.engine, Run(seed, progress=progress), lambda: False).fit.posterior
 
 
 def with_settings(problem: Problem, model: str | None = None, **engine: Any) -> Problem:
@@ -189,9 +183,3 @@ def _engine(kind: str) -> "Engine":
 
         return dropout.run
     return engine_named(kind)
-
-
-def _model_checks(posterior: "Posterior", draws: "Draws") -> "list[Check]":
-    chains, count = draws.latents.shape[:2]
-    latents: np.ndarray = draws.latents[:, :: -(-chains * count // _CHECKED_DRAWS)].reshape(-1, posterior.size)
-    return posterior.model.checks(posterior.split(latents.astype(float))[0])

@@ -4,10 +4,8 @@ import meshio
 import numpy as np
 import pytest
 
-from pdeinfer.models import elements
-from pdeinfer.posterior.likelihood.noise import Noise
+import pdeinfer
 from pdeinfer.posterior.model import Observable
-from pdeinfer.posterior.posterior import Posterior
 from pdeinfer.problem.problem import Problem
 
 
@@ -16,10 +14,8 @@ class Solved:
 
     def __init__(self, problem=None, **keys):
         self.problem = problem or Problem(**{"fields": ["u"]} | keys)
-        statement = self.problem.statement
-        noise = Noise.of(statement)
-        self.model = elements.build(statement, self.problem.model, noise)
-        self.posterior = Posterior(statement, self.model, noise)
+        self.posterior = pdeinfer.posterior_of(self.problem, model="elements")
+        self.model = self.posterior.model
 
     def values(self, text, points, latents=None, on=None, constants=None):
         """(draws, points), or just the points at the latent zero."""

@@ -38,12 +38,16 @@ def assert_near(found, references):
         assert found[name][1] == pytest.approx(sd, rel=0.2)
 
 
+def discretisation(problem):
+    return next(check for check in pdeinfer.infer(problem, engine="map").checks if check.name == "discretisation")
+
+
 @pytest.mark.parametrize("name", REFERENCES)
 def test_measured_cases_by_laplace(shared, solved, name):
     folder, references = REFERENCES[name]
     case = solved(pdeinfer.load(EXAMPLES / name / "problem.toml", shared / folder))
     assert_near(moments(case.posterior), references)
-    assert all(check.passed for check in case.model.checks(case.model.traits.start[None]))
+    assert discretisation(case.problem).passed
 
 
 @pytest.mark.slow
@@ -102,7 +106,7 @@ def test_the_resolution_follows_the_noise_and_not_the_units(solved, scale, sd):
 @pytest.mark.parametrize("fixed", [{"cells": 6, "order": 1}, {"steps": 1}])
 def test_the_check_measures_the_error_of_a_fixed_discretisation(solved, fixed):
     case = solved(**decay(model=fixed))
-    (check,) = case.model.checks(case.model.traits.start[None])
+    check = discretisation(case.problem)
     shift = abs(moments(case.posterior)["k"][0] - 1) / exact_sd(1e-3)
     assert not check.passed
     assert 0.7 * shift < float(check.detail.split(" by ")[1].split()[0]) < 2 * shift

@@ -117,14 +117,14 @@ def test_a_coarse_model_with_one_fine_solve_gives_the_exact_posterior(l_shape, t
     sd = 0.003 / np.linalg.norm(exact(x, y))
     mean = exact(x, y) @ values / (exact(x, y) @ exact(x, y))
     model = result.posterior.model
-    assert result.trusted and model.fine.assembly.dofs > 3 * model.coarse.assembly.dofs
+    assert result.trusted and model.fine.assembly.dofs > 3 * model.model.assembly.dofs
     assert result.summary().loc["a", "mean"] == pytest.approx(mean, abs=0.12 * sd)
     assert result.summary().loc["a", "sd"] == pytest.approx(sd, rel=0.05)
 
     near, far = np.array([[mean + 3 * sd], [-mean]]) / 10
     observable = Observable(problem.statement.fields[0].expression, np.array([[-0.05, 0.05, 0.5]]))
     (corrected,), (fine,), (coarse,) = (
-        each.observe_each(np.array([near, far]), [observable]) for each in (model, model.fine, model.coarse)
+        each.observe_each(np.array([near, far]), [observable]) for each in (model, model.fine, model.model)
     )
     assert abs(corrected - fine)[0] < 0.01 * abs(coarse - fine)[0] and corrected[1] == pytest.approx(fine[1], abs=1e-12)
 

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pdeinfer.posterior.kriging import Kriging
+from pdeinfer.engines.surrogates.kriging import Kriging
 
 
 def ridge(x, direction):
@@ -19,8 +19,6 @@ def test_a_curved_function_of_six_inputs_is_learnt_from_thirty_points(seed):
     kriging = Kriging.suited_to(points, *ridge(points, direction))
     coefficients = kriging.coefficients(*ridge(points, direction))
     assert np.median(np.abs(kriging.features(fresh) @ coefficients - ridge(fresh, direction)[0])) < 0.01
-    above, below = (kriging.features(fresh[0] + sign * 1e-5 * np.eye(6)) for sign in (1, -1))
-    assert kriging.feature_slopes(fresh[0]) == pytest.approx((above - below) / 2e-5, abs=1e-6)
 
 
 def test_one_point_gives_its_tangent():

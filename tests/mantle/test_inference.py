@@ -12,6 +12,7 @@ from scipy.interpolate import RectBivariateSpline
 import pdeinfer
 from pdeinfer.mantle import MantleModel
 from pdeinfer.models.mantle.flow import MantleFlow
+from pdeinfer.models.mantle.model import MODE_TOLERANCE
 from pdeinfer.posterior.gaussian.low_rank import laplace
 from pdeinfer.posterior.gaussian.mode import find_mode
 from pdeinfer.posterior.model import Observable
@@ -40,11 +41,11 @@ def test_the_draws_match_quadrature_over_true_solves(result):
     assert {check.name: check.passed for check in result.checks}["emulator"]
 
 
-def test_the_mesh_check_estimates_how_far_a_finer_mesh_moves_the_mode(result):
+def test_the_mesh_check_estimates_how_far_a_finer_mesh_moves_the_mode(result, monkeypatch):
     details, modes = result.to_dict()["engine_details"], []
+    monkeypatch.setitem(MODE_TOLERANCE, 2, 1e-4)
     for refine in (0, 1):
         posterior = replace(result.posterior, model=MantleModel(result.problem.statement, refine))
-        posterior.model.mode_tolerance = 1e-4
         modes.append(find_mode(posterior, posterior.unknowns.latent(details["mode"])))
     shifts = (modes[1].latent - modes[0].latent) / np.sqrt(laplace(posterior, modes[1]).variance())
     assert np.abs(shifts).max() > 0.15

@@ -1,32 +1,27 @@
 """Long tables: compressed where their noise allows and a check on all rows agrees, else met in minibatches."""
 
-from collections.abc import Callable
-from dataclasses import replace
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
-from pdeinfer.engines.execution.run import Draws, Run
+from pdeinfer.engines.execution.run import Fitted, Run
+from pdeinfer.engines.surrogates.check import verified
 from pdeinfer.errors import InputError
-from pdeinfer.posterior.checks import Check
 from pdeinfer.posterior.likelihood import compression
 from pdeinfer.posterior.likelihood.noise import Noise
 from pdeinfer.posterior.model import Observing, observables_of
 from pdeinfer.posterior.posterior import Posterior
+from pdeinfer.posterior.refinement import refine
 from pdeinfer.problem.statement import Statement
 
 BASIS_MODELS = ("kernel", "network")  # hold a row of numbers for every datum
 _COMPRESSING = (*BASIS_MODELS, "elements")  # read their fields at any point, at little cost
 _MOST_CORRELATED = 200_000  # rows of a table in a basis model
-_FINENESS = (1, 4)
-_CHECKED_DRAWS = 12
-_MOST_ERROR = 0.1  # the sd of the log likelihood's error, which bounds the shift of any mean, in posterior sd
-
-
-class Fitted(NamedTuple):
-    posterior: Posterior  # through which the draws are read
-    draws: Draws
-    checks: list[Check]  # of the model
+_FINEST = 4  # times the usual number of boxes
+_CHECKED_DRAWS = 16
+_MOST_ERROR = 0.1  # of the shift of any mean, in posterior sd
 
 
 type Build = Callable[[Statement], Posterior]
@@ -37,7 +32,7 @@ def fit(statement: Statement, model: str, engine: str, run: Run, build: Build, s
     long = [table for table in statement.tables if compression.is_long(table)]
     divisible = model in BASIS_MODELS
     if long and model in _COMPRESSING and engine != "sgmcmc" and all(map(compression.is_compressible, long)):
-        fitted = _by_compression(statement, engine, run, build, sample)
+        fitted = refine(_Compressed(statement, engine, run, build, sample), lambda: run.out_of_time).fitted
         if fitted.checks[-1].passed or engine != "auto" or fitted.draws.interrupted or run.out_of_time:
             return fitted
     if long and divisible and engine in ("auto", "sgmcmc") and all(map(compression.is_separable, long)):
@@ -56,28 +51,36 @@ def on_all_rows(statement: Statement, built: Posterior) -> Posterior:
     return Posterior(statement, Observing(built.model, observables_of(statement.tables)), Noise.of(statement))
 
 
-def _by_compression(statement: Statement, engine: str, run: Run, build: Build, sample: Sample) -> Fitted:
-    """The last check is that of the compression."""
-    for fineness in _FINENESS:
-        run.progress("compressing the data", None)
-        small, draws, checks = sample(build(compression.compressed(statement, fineness)), engine)
-        run.progress("checking on all rows", None)
-        whole = on_all_rows(statement, small)
-        check = _agreement(whole, small, draws.latents.reshape(-1, small.size))
-        if check.passed or draws.interrupted or run.out_of_time:
-            break
-    evidence = {key: draws.details[key] for key in ("log_evidence", "laplace_log_evidence") if key in draws.details}
-    draws.details |= {key: value - compression.left_out(small.statement) for key, value in evidence.items()}
-    return Fitted(whole, replace(draws, model=None), [*checks, check])
+@dataclass(frozen=True)
+class _Compressed:
+    """A `Level`: the draws on the compressed tables, which are a surrogate for all rows."""
 
+    statement: Statement
+    engine: str
+    run: Run
+    build: Build
+    sample: Sample
+    fineness: int = 1
 
-def _agreement(whole: Posterior, small: Posterior, latents: np.ndarray) -> Check:
-    chosen = latents[:: -(-len(latents) // _CHECKED_DRAWS)].astype(float)
-    predicted, noise = whole.predict(chosen), whole.split(chosen)[1]
-    errors = np.array(list(map(whole.noise.misfit, predicted, noise))) - small.misfit(chosen)
-    spread = float(np.std(errors[np.isfinite(errors)])) if np.isfinite(errors).any() else np.inf
-    detail = (
-        f"{len(small.noise.observed):,} rows stand for {len(whole.noise.observed):,}; the error of the log likelihood "
-        f"varies by {spread:.1g} between draws (limit {_MOST_ERROR})"
-    )
-    return Check("compression", spread <= _MOST_ERROR, detail, 'The fields are too rough; use engine = "sgmcmc".')
+    @cached_property
+    def fitted(self) -> Fitted:
+        """The draws, read on all rows. The compression's check comes last."""
+        self.run.progress("compressing the data", None)
+        small, draws, checks = self.sample(
+            self.build(compression.compressed(self.statement, self.fineness)), self.engine
+        )
+        whole = on_all_rows(self.statement, small)
+        advice = 'The fields are too rough; use engine = "sgmcmc".'
+        draws, check, _ = verified(
+            whole, small, draws, self.run, name="compression", solves=_CHECKED_DRAWS, limit=_MOST_ERROR, advice=advice
+        )
+        for key in {"log_evidence", "laplace_log_evidence"} & draws.details.keys():
+            draws.details[key] -= compression.left_out(small.statement)
+        detail = f"{len(small.noise.observed):,} rows stand for {len(whole.noise.observed):,}; {check.detail}"
+        return Fitted(whole, replace(draws, model=None), [*checks, replace(check, detail=detail)])
+
+    def excess(self) -> dict[str, float]:
+        return {} if self.fitted.checks[-1].passed or self.fitted.draws.interrupted else {"boxes": np.inf}
+
+    def refined(self, directions: Sequence[str]) -> "_Compressed | None":
+        return replace(self, fineness=_FINEST) if self.fineness < _FINEST else None

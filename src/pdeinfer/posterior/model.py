@@ -5,7 +5,8 @@ unknown functions and the model's own coefficients follow.
 Noise parameters are not the model's business. A failed solve gives NaN.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cache, cached_property
@@ -86,6 +87,8 @@ class Traits:
 
     name: str  # for messages, and to restore it from a result; never to be tested
     cost: Cost = Cost.SOLVE
+    work: float = 0.0  # of one solve, where it is known: about its nodal values, weighted by their cost
+    batched: bool = True  # whether many draws at once cost far less than one by one
     start: np.ndarray | None = None  # a latent vector that fits the data, if one is known
     differentiable: bool = True  # else `linearize` takes finite differences
     thread_safe: bool = False
@@ -93,6 +96,7 @@ class Traits:
     overparameterised: bool = False  # as a network is: each mode has countless copies, and zero is a saddle point
     linear: bool = False  # whether the fields are linear in the latents
     cost_per_row: bool = False  # whether time and memory grow with rows * latents
+    logarithmic: frozenset[str] = frozenset()  # positive fields that span decades, to interpolate in the logarithm
     mode_tolerance: float = 0.0  # the least gain in log density that can be told from the solver's error
 
 
@@ -141,6 +145,14 @@ class ForwardModel:
     def observing(self, observables: Sequence[Observable]) -> "ForwardModel":
         """Return the same map from latents to fields, with these in place of the fitted rows."""
         return Observing(self, observables)
+
+    def with_constants(self, constants: Constants) -> "ForwardModel":
+        """Return the model of the same latents under other constants."""
+        return _Changed(self, constants) if constants else self
+
+    def keeping_solves(self, cache: SolveCache, spread: Callable[..., Any] | None) -> AbstractContextManager[object]:
+        """Return the context in which costly solves go into `cache`, and through `Workers.as_completed` if given."""
+        return nullcontext()
 
     def checks(self, latents: np.ndarray) -> list[Check]:
         """Return what the model knows of its own soundness, for the posterior that `latents` represent."""
@@ -202,6 +214,14 @@ class Observing(Wrapper):
         return self.model.observing(observables)
 
 
+@dataclass(frozen=True, eq=False)
+class _Changed(Wrapper):
+    constants: Constants
+
+    def observe(self, latents: np.ndarray, observables: Observables = None, constants: Constants = None) -> np.ndarray:
+        return self.model.observe(latents, observables, {**(self.constants or {}), **(constants or {})})
+
+
 @runtime_checkable
 class Traceable(Protocol):
     """A JAX pytree, so that compiled code takes it as an argument and serves other data of the same shape."""
@@ -236,62 +256,3 @@ class ConditionallyLinear(Protocol):
 
     def widened(self) -> Any:
         """Return a model with Gaussian fields of the same prior covariance and with `affine(slopes)`, or None."""
-
-
-@runtime_checkable
-class Coarsenable(Protocol):
-    @property
-    def rough(self) -> ForwardModel:
-        """A cheaper model of the same latents, good enough to look for modes and to plot the prior; or itself."""
-
-
-def roughly(model: ForwardModel) -> ForwardModel:
-    return model.rough if isinstance(model, Coarsenable) else model
-
-
-@runtime_checkable
-class Interpolating(Protocol):
-    @property
-    def interpolated(self) -> ForwardModel:
-        """For an engine's many calls: with a checked polynomial in place of solves near the mode, if it has one."""
-
-
-@runtime_checkable
-class Opaque(Protocol):
-    """A black box: each solve is one call of the user's solver, which may be in another process."""
-
-    cache: SolveCache
-    spread: Callable[..., Iterator[tuple[int, Any]]] | None  # `Workers.as_completed`, to solve on an executor
-    when_lost: type[Exception]  # raised if the solver has gone
-
-
-@runtime_checkable
-class Costly(Protocol):
-    """Solves take so long that sampling needs an emulator. Under MPI, every call is collective."""
-
-    cache: SolveCache
-    start: np.ndarray | None  # of the search for the mode
-
-    @property
-    def size(self) -> int: ...
-
-    @property
-    def lessons(self) -> Sized: ...
-
-    def coarser(self) -> ForwardModel | None:
-        """The same model on the mesh that this one's search starts from."""
-
-    def finer(self) -> ForwardModel | None:
-        """With every cell halved; None if the user has declined that."""
-
-    def precise(self, tolerance: float) -> ForwardModel:
-        """With its solves taken to this relative residual."""
-
-    def learn(self, latent: np.ndarray) -> None:
-        """Keep the solution and its slopes here as a lesson, unless the solve fails."""
-
-    def emulator(self, whiten: Product) -> ForwardModel:
-        """From all lessons so far. `whiten` weighs the fitted rows against their noise."""
-
-    def portray(self, latent: np.ndarray) -> None:
-        """Keep the solution here for plots."""

@@ -1,6 +1,6 @@
 """`Posterior`: a model and a noise model over one latent vector with a standard normal prior."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -39,6 +39,12 @@ class Posterior:
     statement: Statement
     model: ForwardModel
     noise: Noise
+    coarse: ForwardModel | None = field(default=None, kw_only=True)  # of the same latents, and roughly right
+
+    @property
+    def rough(self) -> "Posterior":
+        """On the coarse model, which is good enough to look for modes and to plot the prior; else itself."""
+        return self if self.coarse is None else replace(self, model=self.coarse, coarse=None)
 
     @property
     def size(self) -> int:

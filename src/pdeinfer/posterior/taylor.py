@@ -7,12 +7,12 @@ import numpy as np
 
 from pdeinfer.errors import InferenceError
 from pdeinfer.posterior.checks import Check
-from pdeinfer.posterior.model import Costly
 from pdeinfer.posterior.posterior import Posterior
+from pdeinfer.posterior.refinement import Refinable
 
 _STEPS = 0.1 * 0.5 ** np.arange(14)
 _LEAST_RATE = 1.9
-_TOLERANCE = 1e-10  # for a model that otherwise solves more loosely
+_SOLVER_ERROR = 1e-9  # of an iterative solver at its tightest
 _ADVICE = "The derivative does not belong to the predictions; check the adjoint and the solver's tolerance."
 
 
@@ -22,8 +22,9 @@ def taylor_test(posterior: Posterior, latent: np.ndarray | None = None, seed: in
     Along a random direction, the error of a first-order expansion must fall with the square of the step.
     """
     rng, roughness = np.random.default_rng(seed), 0.0
-    if isinstance(posterior.model, Costly):
-        posterior, roughness = replace(posterior, model=posterior.model.precise(_TOLERANCE)), 10 * _TOLERANCE
+    if posterior.model.traits.mode_tolerance and isinstance(posterior.model, Refinable):
+        posterior = replace(posterior, model=posterior.model.finer("solver") or posterior.model)
+        roughness = _SOLVER_ERROR
     latent = 0.3 * rng.standard_normal(posterior.size) if latent is None else np.asarray(latent, float)
     linear, direction = posterior.linearize(latent), rng.standard_normal(posterior.size)
     if not np.isfinite(linear.value).all():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -24,8 +24,10 @@ if TYPE_CHECKING:
     from pdeinfer.engines.execution.checkpoint import Checkpoint
     from pdeinfer.engines.execution.run import Draws
     from pdeinfer.posterior.checks import Check
+    from pdeinfer.posterior.model import ForwardModel
     from pdeinfer.posterior.posterior import Posterior
     from pdeinfer.problem.problem import Problem
+    from pdeinfer.problem.statement import Statement
     from pdeinfer.results.predict.prediction import Predictions
     from pdeinfer.results.report.figures import Plot
 
@@ -90,6 +92,7 @@ class Result:
     @cached_property
     def posterior(self) -> Posterior:
         """The map from `latents` to unknowns, fields and predicted data."""
+        from pdeinfer.engines.surrogates import choice as surrogates
         from pdeinfer.models import registry
         from pdeinfer.posterior import linearised, minibatches
         from pdeinfer.posterior.likelihood.noise import Noise
@@ -98,9 +101,12 @@ class Result:
         package = registry.builder(self._record["model"])
         statement = self.problem.statement
         state = groups.arrays_of(self.tree["model_state"].dataset)
-        model = minibatches.streamed_if_long(
-            statement, lambda rows: linearised.restored(package.restore(rows, self.problem.model, state), state)
-        )
+
+        def restore(rows: Statement) -> ForwardModel:
+            model = surrogates.restored(partial(package.restore, rows, self.problem.model), rows, state)
+            return linearised.restored(model, state)
+
+        model = minibatches.streamed_if_long(statement, restore)
         return Posterior(statement, model, Noise.of(statement))
 
     @property

@@ -1,6 +1,7 @@
 """Runs an engine so that no finished work is lost: its solves and its draws go into the run's checkpoint."""
 
 import json
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
@@ -8,13 +9,13 @@ from functools import partial
 
 import numpy as np
 
+from pdeinfer import ranks
 from pdeinfer.engines.execution.checkpoint import Arrays
 from pdeinfer.engines.execution.run import Draws, Run
 from pdeinfer.engines.execution.workers import Workers
-from pdeinfer.errors import Disconnected, Halt
 from pdeinfer.posterior.checks import Check
 from pdeinfer.posterior.linearised import Linearised
-from pdeinfer.posterior.model import Opaque
+from pdeinfer.posterior.model import Cost, Traceable
 from pdeinfer.posterior.posterior import Posterior
 from pdeinfer.posterior.solve_cache import EXAMPLE, SolveCache, digest
 
@@ -22,15 +23,14 @@ _ROOM = 1e9  # bytes of solves
 _SAME = 1e-4  # in noise sd; a parallel solver need not repeat itself to the last digit
 
 
-def resumed(engine: Callable[[Run], Draws], posterior: Posterior, run: Run) -> Draws:
+def resumed(engine: Callable[[Posterior, Run], Draws], posterior: Posterior, run: Run) -> Draws:
     """The draws of `engine`, or those that it had finished when their result could not be saved."""
-    with _solving(posterior, run) as inner:
-        if run.checkpoint is None:
-            return engine(inner)
-        key = _key("draws", posterior)
-        if arrays := run.checkpoint.load(key, partial(_is_same_solver, posterior)):
-            return _unpacked(arrays, posterior)
-        draws = engine(inner)
+    if run.checkpoint is None:
+        return engine(posterior, run)
+    key = _key("draws", posterior)
+    if arrays := run.checkpoint.load(key, partial(_is_same_solver, posterior)):
+        return _unpacked(arrays, posterior)
+    draws = engine(posterior, run)
     if run.out_of_time:
         draws.details["stopped_early"] = True
     if not (draws.interrupted or draws.details.get("stopped_early")) and isinstance(draws.model, Linearised | None):
@@ -39,30 +39,32 @@ def resumed(engine: Callable[[Run], Draws], posterior: Posterior, run: Run) -> D
 
 
 def solve_cache(posterior: Posterior, run: Run) -> SolveCache:
-    """The run's cache of this model's solves. Without a checkpoint it keeps nothing."""
+    """Return the run's cache of this model's solves. Without a checkpoint it keeps nothing."""
     if run.checkpoint is None:
         return SolveCache(room=0)
     return run.checkpoint.solves(_key("solves", posterior), _ROOM, partial(_is_same_solver, posterior))
 
 
 @contextmanager
-def _solving(posterior: Posterior, run: Run) -> Iterator[Run]:
-    """With a checkpoint, a black box sends each solve to the executor by itself, so that each is kept as it ends."""
-    model = posterior.model
-    if not isinstance(model, Opaque):
+def keeping_solves(posterior: Posterior, run: Run) -> Iterator[Run]:
+    """Put the model's costly solves into the checkpoint, and give the run on which to go on.
+
+    With a checkpoint, a black box sends each solve to the executor by itself, so that each is kept as it ends. The run
+    is the same each time, so with its solves at hand it is soon back where it stopped.
+    """
+    model, cache, spread = posterior.model, SolveCache(room=0), None
+    if model.traits.cost == Cost.SECONDS:
+        kept = run.checkpoint is not None and ranks.is_first()
+        cache = run.checkpoint.solves("solves", room=math.inf) if run.checkpoint and kept else SolveCache()
+        cache.entries |= ranks.agreed(cache.entries)
+        run = Run(run.seed, run.ess, run.deadline, run.progress, collective=True)
+    elif model.traits.cost == Cost.CALL and not isinstance(model, Traceable) and run.checkpoint is not None:
+        cache = solve_cache(posterior, run)
+        if run.executor is not None:
+            spread = Workers(run.executor, model).as_completed
+            run = replace(run, executor=None, solves_remotely=True)
+    with model.keeping_solves(cache, spread):
         yield run
-        return
-    cache = solve_cache(posterior, run)
-    model.when_lost = Halt
-    try:
-        if run.checkpoint is not None and run.executor is not None:
-            model.spread = Workers(run.executor, model).as_completed
-            run = replace(run, executor=None)
-        model.cache = cache
-        yield run
-    finally:
-        model.when_lost = Disconnected
-        model.spread = None
 
 
 def _key(part: str, posterior: Posterior) -> str:

@@ -3,13 +3,15 @@
 import time
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from pdeinfer import ranks
 from pdeinfer.engines.execution.checkpoint import Checkpoint
 from pdeinfer.posterior.checks import Check
 from pdeinfer.posterior.model import ForwardModel
+from pdeinfer.posterior.posterior import Posterior
 from pdeinfer.progress import Progress, unwatched
 
 
@@ -21,10 +23,13 @@ class Run:
     progress: Progress = unwatched
     executor: Executor | None = None  # the user's own, for work that can be spread
     checkpoint: Checkpoint | None = None
+    solves_remotely: bool = False  # whether the model itself sends each solve to the user's executor
+    collective: bool = False  # whether all MPI ranks go by the first one's clock
 
     @property
     def out_of_time(self) -> bool:
-        return time.monotonic() >= self.deadline
+        late = time.monotonic() >= self.deadline
+        return ranks.agreed(late) if self.collective else late
 
     def rng(self, *stream: int) -> np.random.Generator:
         """The same generator for the same seed and `stream`, independent of all others."""
@@ -45,3 +50,17 @@ class Draws:
     details: dict[str, Any] = field(default_factory=dict)  # JSON values: tuning, iterations, evidence
     interrupted: bool = False
     model: ForwardModel | None = None  # through which the latents are to be read, if not the posterior's own
+
+    def thinned(self, most: int) -> np.ndarray:
+        """Return at most about so many of the latent vectors, evenly spread over the chains: (count, latent)."""
+        chains, count, size = self.latents.shape
+        kept = self.latents[:, :: -(-chains * count // most)]
+        return kept.reshape(chains * kept.shape[1], size).astype(float)
+
+
+class Fitted(NamedTuple):
+    """All that a run has found, before it is made a result."""
+
+    posterior: Posterior  # through which the draws are read
+    draws: Draws
+    checks: list[Check]  # of the model, its resolution and its surrogate

@@ -25,7 +25,6 @@ from pdeinfer.engines.mcmc.stopping import Convergence, assess
 from pdeinfer.errors import Halt
 from pdeinfer.interrupts import finishing
 from pdeinfer.posterior.checks import Check
-from pdeinfer.posterior.model import Opaque
 from pdeinfer.posterior.outputs import Monitor
 from pdeinfer.posterior.posterior import Posterior
 from pdeinfer.posterior.solve_cache import digest
@@ -79,7 +78,7 @@ def chain_count(stated: int | None) -> int:
 def run_chains(name: str, posterior: Posterior, sampler: Sampler, starts: np.ndarray, run: Run) -> Draws:
     """Run one chain from each of `starts` until they converge or must stop."""
     threads = min(cores(), len(starts)) if posterior.model.traits.thread_safe else 1
-    if isinstance(posterior.model, Opaque) and posterior.model.spread is not None:  # the threads only wait
+    if run.solves_remotely:  # the threads only wait
         threads = len(starts)
     with (
         finishing() as interrupted,

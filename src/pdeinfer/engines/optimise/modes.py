@@ -12,7 +12,7 @@ from pdeinfer.posterior.checks import Check
 from pdeinfer.posterior.gaussian.low_rank import Gaussian, laplace
 from pdeinfer.posterior.gaussian.mixture import Mixture
 from pdeinfer.posterior.gaussian.mode import Mode, find_mode
-from pdeinfer.posterior.model import Cost, roughly
+from pdeinfer.posterior.model import Cost
 from pdeinfer.posterior.posterior import Posterior
 from pdeinfer.problem.settings import EngineSettings
 
@@ -50,8 +50,7 @@ def other_modes(posterior: Posterior, starts: np.ndarray, run: Run, known: Mode,
 
     `slack` is how far off their heights may be.
     """
-    if len(starts) and (model := roughly(posterior.model)) is not posterior.model:
-        rough = replace(posterior, model=model)
+    if len(starts) and (rough := posterior.rough) is not posterior:
         with suppress(InferenceError):  # its modes are moved by its error at the known one
             twin = find_mode(rough, known.latent, fit_noise=False)
             shift, rise = known.latent - twin.latent, known.potential - twin.potential
@@ -150,7 +149,7 @@ def _starts(posterior: Posterior, count: int, run: Run) -> np.ndarray:
     starts = np.vstack([half, -half])[:count]
     if size > _MOST_SCREENED_LATENTS or run.out_of_time:
         return starts
-    rough = replace(posterior, model=roughly(posterior.model))
-    screened = min(_SCREENED, getattr(rough.model, "affordable_draws", _SCREENED))
+    rough = posterior.rough
+    screened = _SCREENED if (traits := rough.model.traits).batched else int(np.clip(2e7 / traits.work, 32, _SCREENED))
     draws = np.hstack([rng.standard_normal((screened, size)), np.zeros((screened, posterior.noise.size))])
     return np.vstack([draws[np.argsort(-rough.log_density(draws))[: len(half)], :size], starts])

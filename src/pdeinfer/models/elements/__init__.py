@@ -38,35 +38,29 @@ def build(
     stop: Callable[[], bool] = lambda: False,
     engine: str = "auto",
 ) -> "ForwardModel":
-    """At a resolution that is fine enough for the posterior, whatever the seed."""
+    """Return the elements at their first resolution, from which engines refine them unless the user forbids it."""
     from pdeinfer.models.elements.discretisation.grading import first_layers
     from pdeinfer.models.elements.discretisation.resolution import Resolution
     from pdeinfer.models.elements.model import Elements
-    from pdeinfer.models.elements.refinement import Refinement, require_solvable
-    from pdeinfer.posterior.checks import Check
+    from pdeinfer.models.elements.refinement import RefinableElements, require_solvable
 
     form = _form(statement)
-    model = Elements(form, settings, Resolution(layers=first_layers(form) if settings.refine else 0))
     if settings.refine:
-        return Refinement(statement, noise, progress, stop).run(model)
-    require_solvable(model)
-    detail = "not estimated: with refine = false the discrete equations are the model"
-    model.judge = lambda latents: [Check("discretisation", True, detail, verdict="note")]
+        return RefinableElements(form, settings, Resolution(layers=first_layers(form))).solvable()
+    require_solvable(model := Elements(form, settings, Resolution()))
     return model
 
 
 def restore(statement: Statement, settings: ElementsSettings, state: Mapping[str, np.ndarray]) -> "ForwardModel":
-    from pdeinfer.models.elements.correction import Corrected
+    """Return the elements at the resolution that a result has stored."""
     from pdeinfer.models.elements.discretisation.resolution import Resolution
-    from pdeinfer.models.elements.interpolant import Region
     from pdeinfer.models.elements.model import Elements
+    from pdeinfer.models.elements.refinement import RefinableElements
 
-    model = Elements(_form(statement), settings, Resolution(*map(int, state["resolution"])))
-    model.centre_on(next(iter(state["centres"]), None), state.get("region"))
-    if "fine" not in state:
-        return model
-    fine, region = model.at(Resolution(*map(int, state["fine"]))), state["fine_region"]
-    return Corrected(model, fine, Region(region[0], region[1:]))
+    kind = RefinableElements if settings.refine else Elements
+    model = kind(_form(statement), settings, Resolution(*map(int, state["resolution"])))
+    model.centre_on(next(iter(state["centres"]), None))
+    return model
 
 
 def _form(statement: Statement) -> Form:

@@ -1,11 +1,10 @@
 """The finite-element model at one resolution."""
 
 import math
-import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import astuple, replace
 from functools import cache, cached_property, partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -25,7 +24,6 @@ from pdeinfer.models.elements.discretisation.resolution import (
 from pdeinfer.models.elements.discretisation.spaces import Box, Unstructured
 from pdeinfer.models.elements.form.structure import fields_in
 from pdeinfer.models.elements.form.weak import Form
-from pdeinfer.models.elements.interpolant import Interpolant, Region
 from pdeinfer.models.elements.parameters import Variables, as_variables
 from pdeinfer.models.elements.solvers.adjoint import Sensitivity
 from pdeinfer.models.elements.solvers.batches import in_columns, lanes_for
@@ -41,10 +39,8 @@ from pdeinfer.problem.settings.elements import ElementsSettings
 MOST_DOFS = (100, 200_000, 1_500_000, 300_000)
 MOST_VALUES = 100_000_000  # nodal values over all stages
 _TIGHT, _LOOSE = 1e-10, 1e-6  # Newton's tolerance for a few draws, as in an optimiser, and for a sample
-FEW_DRAWS = 16  # up to so many are solved tightly
+_FEW_DRAWS = 16  # up to so many are solved tightly
 _CHEAP_JACOBIAN, _FEW_COLUMNS = 2e7, 128  # solves in blocks cost a fraction of those of conjugate gradients
-_NUDGE = 1e-4  # of the region's radius, for a polynomial's slopes
-_SEARCHED_VALUES = 1_000_000
 _KEPT_READINGS, _KEPT_TRAJECTORIES, _KEPT_VALUES = 16, 256, 3e7
 
 
@@ -59,25 +55,16 @@ class Elements(ForwardModel):
         self.lines = [] if self.statement.domain.mesh else mesh_lines(form, settings, resolution)
         self.timeline = time_steps(form, settings, resolution.time)
         self.centre: np.ndarray | None = None  # a typical latent vector: the mode, once it is known
-        self.axes_of_region: np.ndarray | None = None  # around the centre, in which a sample is interpolated
-        self.coarser: Elements | None = None  # the same latents at the lowest resolution that is roughly right
-        self.twin: Elements | None = None  # for the engines
-        self.judge: Callable[[np.ndarray], list[Check]] = lambda latents: []
-        self.few_draws = FEW_DRAWS  # of a call that is solved even within the region
         self._readings: dict[tuple, Reading] = {}
-        self._interpolants: dict[tuple, Interpolant | None] = {}
         self._trajectories: dict[tuple, np.ndarray] = {}  # of tight solves, which refinement and interpolation repeat
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A worker builds its own matrices."""
-        return (
-            Elements,
-            (self.form, self.settings, self.resolution),
-            {"centre": self.centre, "axes_of_region": self.axes_of_region, "few_draws": self.few_draws},
-        )
+        return type(self), (self.form, self.settings, self.resolution), {"centre": self.centre}
 
-    def at(self, resolution: Resolution) -> "Elements":
-        other = Elements(self.form, self.settings, resolution)
+    def at(self, resolution: Resolution) -> Self:
+        """Return the same problem at another resolution."""
+        other = type(self)(self.form, self.settings, resolution)
         other.centre_on(self.centre)
         return other
 
@@ -138,16 +125,10 @@ class Elements(ForwardModel):
     def rows(self) -> int:
         return sum(len(table.value) for table in self.statement.tables)
 
-    def centre_on(self, latent: np.ndarray | None, axes_of_region: np.ndarray | None = None) -> None:
-        self.centre, self.axes_of_region, self._interpolants = latent, axes_of_region, {}
-        for name in ("_anchor", "_region"):
-            self.__dict__.pop(name, None)
-
-    @cached_property
-    def _region(self) -> Region | None:
-        if self.centre is None or self.axes_of_region is None:
-            return None
-        return Region(self.centre, self.axes_of_region, self.prior.natural)
+    def centre_on(self, latent: np.ndarray | None) -> None:
+        """Take `latent` as typical: a steady nonlinear solve starts from its solution."""
+        self.centre = latent
+        self.__dict__.pop("_anchor", None)
 
     @cached_property
     def _anchor(self) -> np.ndarray | None:
@@ -167,17 +148,6 @@ class Elements(ForwardModel):
 
     def _footprint(self, system: System) -> int:
         return system.timeline.size * max(self.assembly.dofs, self.assembly.points)
-
-    def _read(self, system: System, readings: Sequence[Reading], latents: np.ndarray) -> np.ndarray:
-        exactly, key = partial(self._solved, system, readings, _TIGHT), tuple(readings)
-        solved = exactly if len(latents) <= FEW_DRAWS else partial(self._solved, system, readings, _LOOSE)
-        if len(latents) <= self.few_draws or self._region is None or not _need_solution(readings):
-            return solved(latents)
-        kept = self._interpolants
-        if key not in kept:
-            kept = self._interpolants = kept if len(kept) < _KEPT_READINGS else {}
-            kept[key] = Interpolant.of(exactly, self._region, [reading.count for reading in readings])
-        return interpolant(latents, solved) if (interpolant := kept[key]) else solved(latents)
 
     def _solved(self, system: System, readings: Sequence[Reading], tolerance: float, latents: np.ndarray) -> np.ndarray:
         count, needs_solution = sum(reading.count for reading in readings), _need_solution(readings)
@@ -207,29 +177,10 @@ class Elements(ForwardModel):
 
     @property
     def traits(self) -> Traits:
-        return Traits("elements", start=self.centre, thread_safe=True)
-
-    @property
-    def interpolated(self) -> "Elements":
-        return self.twin or self
-
-    def always_interpolating(self) -> "Elements | None":
-        """A twin that shares all that has been assembled and solved; None if no polynomial was found."""
-        twin = object.__new__(Elements)
-        twin.__dict__ = self.__dict__ | {"few_draws": 0}
-        return twin if self._interpolants.get(tuple(self.tables)) else None
+        work = self.nodal_values * self.timeline.size * max(len(self.axes), 1) ** 4
+        return Traits("elements", work=work, batched=len(self.axes) < 2, start=self.centre, thread_safe=True)
 
     def linearize(self, latent: np.ndarray, observables: Observables = None) -> Linearization:
-        if observables is None and not self.few_draws and self._region is not None:
-            points = latent + _NUDGE * np.kron([[0], [1], [-1]], self._region.axes)[self.size - 1 :]
-            if self._region.holds(points).all():
-                (value,), above, below = np.split(self.observe(points), [1, 1 + self.size])
-                slopes = self._region.inverse @ (above - below) / (2 * _NUDGE)
-                linear = Linearization.dense(value, lambda: slopes.T)
-                return replace(linear, hessian=lambda *given: self._linearized(latent, None).hessian(*given))  # type: ignore[misc]
-        return self._linearized(latent, observables)
-
-    def _linearized(self, latent: np.ndarray, observables: Observables) -> Linearization:
         system, readings = self._operators(observables)
         column = np.array(latent, float)[:, None]
         with np.errstate(all="ignore"):
@@ -264,11 +215,16 @@ class Elements(ForwardModel):
 
     def observe(self, latents: np.ndarray, observables: Observables = None, constants: Constants = None) -> np.ndarray:
         if constants:
-            changed = replace(self.statement, constants={**self.statement.constants, **constants})
-            other = Elements(replace(self.form, statement=changed), self.settings, self.resolution)
-            other.centre_on(self.centre, self.axes_of_region)
-            return other.observe(latents, observables)
-        return self._read(*self._operators(observables), latents)
+            return self.with_constants(constants).observe(latents, observables)
+        return self._solved(*self._operators(observables), _TIGHT if len(latents) <= _FEW_DRAWS else _LOOSE, latents)
+
+    def with_constants(self, constants: Constants) -> Self:
+        if not constants:
+            return self
+        changed = replace(self.statement, constants={**self.statement.constants, **constants})
+        other = type(self)(replace(self.form, statement=changed), self.settings, self.resolution)
+        other.centre_on(self.centre)
+        return other
 
     def _operators(self, observables: Observables) -> tuple[System, list[Reading]]:
         if observables is None:
@@ -289,19 +245,9 @@ class Elements(ForwardModel):
             reading = self._readings[key] = Reading(system, observable.expression, points, observable.side)
         return reading
 
-    @property
-    def rough(self) -> "Elements":
-        return self.coarser or self
-
-    @property
-    def affordable_draws(self) -> int:
-        """For a search of the prior. Draws that share neither a factor nor vector registers cost ten times more."""
-        if self.assembly.storage.batched or self.fitted.shares_factors:
-            return sys.maxsize
-        return max(32, _SEARCHED_VALUES // (self.nodal_values * self.fitted.timeline.size))
-
     def checks(self, latents: np.ndarray) -> list[Check]:
-        return self.judge(latents)
+        detail = "not estimated: with refine = false the discrete equations are the model"
+        return [] if self.settings.refine else [Check("discretisation", True, detail, verdict="note")]
 
     def describe(self) -> dict[str, Any]:
         mesh, statement = self.mesh, self.statement
@@ -315,19 +261,13 @@ class Elements(ForwardModel):
         for axis, cuts in zip(self.axes, self.lines, strict=False):
             if math.isinf(axis.high):
                 described[f"cut-off in {axis.name}"] = float(cuts[-1])
-        if self._interpolants and (interpolant := self._interpolants.get(tuple(self.tables))):
-            described["solves interpolated near the mode"] = len(interpolant.coefficients)
         for function in statement.functions:
             described[function.name] = f"{function.prior.text}, {self.prior.functions[function.name].size} coefficients"
         return described
 
     def state(self) -> dict[str, np.ndarray]:
-        region = {} if self.axes_of_region is None else {"region": self.axes_of_region}
-        return {
-            "resolution": np.array(astuple(self.resolution)),
-            "centres": np.zeros((0, self.size)) if self.centre is None else self.centre[None],
-            **region,
-        }
+        centres = np.zeros((0, self.size)) if self.centre is None else self.centre[None]
+        return {"resolution": np.array(astuple(self.resolution)), "centres": centres}
 
 
 def _need_solution(readings: Sequence[Reading]) -> bool:

@@ -1,13 +1,14 @@
 """A solver that can only be called. A run that raises, or returns None or a value that is not finite, has failed."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from pdeinfer.errors import Disconnected, InferenceError, InputError
+from pdeinfer.errors import Disconnected, Halt, InferenceError, InputError
 from pdeinfer.models.external.plan import Plan
 from pdeinfer.posterior.checks import Check
 from pdeinfer.posterior.model import Constants, Cost, ForwardModel, Observable, Observables, Traits
@@ -131,6 +132,15 @@ class BlackBox(ForwardModel):
             else:
                 return True
         return False
+
+    @contextmanager
+    def keeping_solves(self, cache: SolveCache, spread: Callable[..., Any] | None) -> Iterator[None]:
+        """A solver that is lost meanwhile raises `Halt`, which no engine takes for a failed solve."""
+        self.cache, self.spread, self.when_lost = cache, spread, Halt
+        try:
+            yield
+        finally:
+            self.spread, self.when_lost = None, Disconnected
 
     def checks(self, latents: np.ndarray) -> list[Check]:
         """Engines judge the share of failures among their own draws; this tells the user why runs failed."""

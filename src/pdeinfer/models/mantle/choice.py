@@ -33,7 +33,6 @@ def build(
 
 
 def restore(statement: Statement, settings: ModelSettings, state: Mapping[str, np.ndarray]) -> "ForwardModel":
-    from pdeinfer.models.mantle.emulator import Emulator
     from pdeinfer.models.mantle.model import MantleModel
 
-    return Emulator.restored(MantleModel(statement), state)
+    return MantleModel(statement).with_solves(state)

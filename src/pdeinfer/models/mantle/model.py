@@ -1,37 +1,39 @@
 """The mantle as a model: every prediction is a nonlinear Stokes solve, so none is made twice."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pdeinfer.errors import InferenceError
-from pdeinfer.models.mantle.emulator import Emulator, Lesson
 from pdeinfer.models.mantle.layout import Layout
 from pdeinfer.models.mantle.readout import Readout, Symbols
 from pdeinfer.posterior.model import (
     Constants,
     Cost,
-    ForwardModel,
     Linearization,
     Observables,
-    Product,
     Traits,
+    key_of,
     observables_of,
 )
-from pdeinfer.posterior.solve_cache import SolveCache
+from pdeinfer.posterior.refinement import Accuracy, Direction, Refinable
+from pdeinfer.posterior.solve_cache import SolveCache, digest
 from pdeinfer.problem.statement import Statement
 
 if TYPE_CHECKING:
     from pdeinfer.models.mantle.flow import MantleFlow, Solved
 
 MODE_TOLERANCE = {2: 0.01, 3: 0.05}  # above the misfit's kinks where rock begins to yield, and the solver's error
+_TIGHTEST = 1e-10  # relative residual
 WIDEST_START = {2: 8.0, 3: 450.0}  # km: on coarser cells than these, plates no longer move as they should
 
 
-class MantleModel(ForwardModel):
+class MantleModel(Refinable):
     """`refine` and `tolerance` are those of `MantleFlow`. Under MPI every call is collective."""
+
+    accuracy = Accuracy("mesh", shift=0.3, field=None, safety=1.0)
 
     def __init__(
         self, statement: Statement, refine: int = 0, tolerance: float | None = None, constants: Constants = None
@@ -43,12 +45,14 @@ class MantleModel(ForwardModel):
         self.layout = Layout(self.earth)
         self.fitted = Readout(self.symbols, self.layout, observables_of(statement.tables))
         self.cache = SolveCache()
-        self.lessons = list[Lesson]()
         self.neighbour: MantleModel | None = None  # on another mesh, whose flow starts the first solve
-        self.start: np.ndarray | None = None
+        self.centre: np.ndarray | None = None
         self._last: tuple[np.ndarray, Solved] | None = None
-        self._portrait: dict[str, np.ndarray] = {}
+        self._stored: dict[bytes, np.ndarray] = {}  # the latents whose solves a result must keep
+        self._snapshot: dict[str, np.ndarray] = {}
         self._facts: dict[str, Any] = {}
+        self._changed: dict[tuple, SolveCache] = {}  # the solves under other constants
+        self._readout: tuple[tuple, Readout] | None = None
 
     @cached_property
     def flow(self) -> "MantleFlow":
@@ -96,7 +100,15 @@ class MantleModel(ForwardModel):
     @property
     def traits(self) -> Traits:
         tolerance = MODE_TOLERANCE[self.earth.geometry.dim]
-        return Traits("mantle", Cost.SECONDS, start=self.start, near_fit_only=True, mode_tolerance=tolerance)
+        logarithmic = frozenset(name for name in self.layout.slices if self.layout.is_logarithmic(name))
+        return Traits(
+            "mantle",
+            Cost.SECONDS,
+            start=self.centre,
+            near_fit_only=True,
+            logarithmic=logarithmic,
+            mode_tolerance=tolerance,
+        )
 
     @property
     def size(self) -> int:
@@ -106,13 +118,18 @@ class MantleModel(ForwardModel):
         """Return the map from the flow's readings to the observables."""
         if observables is None:
             return self.fitted
-        return Readout(Symbols(self.statement, constants), self.layout, observables)
+        if self._readout is None or self._readout[0] != key_of(observables, constants):
+            self._readout = (
+                key_of(observables, constants),
+                Readout(Symbols(self.statement, constants), self.layout, observables),
+            )
+        return self._readout[1]
 
     def observe(self, latents: np.ndarray, observables: Observables = None, constants: Constants = None) -> np.ndarray:
         readout = self.readout(observables, constants)
-        return readout.rows(latents, self.under(constants).readings(latents) @ readout.picking)
+        return readout.rows(latents, self.with_constants(constants).readings(latents) @ readout.picking)
 
-    def under(self, constants: Constants) -> "MantleModel":
+    def with_constants(self, constants: Constants) -> "MantleModel":
         """Itself, unless these constants change the flow."""
         if not constants:
             return self
@@ -121,6 +138,7 @@ class MantleModel(ForwardModel):
             return self
         changed = MantleModel(self.statement, self.refine, self.tolerance, constants)
         changed.flow = self.flow
+        changed.cache = self._changed.setdefault(key_of(None, constants), changed.cache)
         return changed
 
     def linearize(self, latent: np.ndarray, observables: Observables = None) -> Linearization:
@@ -128,6 +146,8 @@ class MantleModel(ForwardModel):
         latent, readout = np.asarray(latent, float), self.readout(observables)
         picking = readout.picking
         picked = self.readings(latent[None]) @ picking
+        if observables is not None:
+            self._stored[latent.tobytes()] = latent
         by_latent, by_picks = readout.slopes(latent, picked[0])
 
         @cache
@@ -153,37 +173,50 @@ class MantleModel(ForwardModel):
         self.neighbour = self._on(self.refine - 1)
         return self.neighbour
 
-    def finer(self) -> "MantleModel | None":
+    @property
+    def directions(self) -> Mapping[str, Direction]:
+        stated = "Lower finest, plates and coarsest" if self.earth.keys.mesh.check else "Set check = true"
+        return {"space": Direction(f"{stated} under [mantle.mesh].", fixed=True)}
+
+    @property
+    def affordable(self) -> bool:
+        return self.refine <= 0
+
+    def finer(self, direction: str, observables: Observables = None) -> "MantleModel | None":
+        """In "space" every cell is halved. In "solver" the mesh stays, and solves are taken to rounding."""
+        if direction == "solver":
+            return MantleModel(self.statement, self.refine, _TIGHTEST)
         if not self.earth.keys.mesh.check:
             return None
         finer = self._on(self.refine + 1)
         finer.neighbour = self
         return finer
 
-    def precise(self, tolerance: float) -> "MantleModel":
-        return MantleModel(self.statement, self.refine, tolerance)
-
     def _on(self, refine: int) -> "MantleModel":
         other = MantleModel(self.statement, refine, self.tolerance)
         other.cache = self.cache
         return other
 
-    def learn(self, latent: np.ndarray) -> None:
-        readings = self.readings(latent[None])[0]
-        known = any(np.array_equal(lesson.latent, latent) for lesson in self.lessons)
-        if not known and np.isfinite(readings).all() and np.isfinite(tangents := self._tangents(latent)).all():
-            self.lessons.append(Lesson(latent, readings, tangents))
-
-    def emulator(self, whiten: Product) -> Emulator:
-        if not self.lessons:
-            raise InferenceError("the mantle's flow could not be differentiated at the mode; try a finer mesh")
-        return Emulator.trained(self, whiten)
-
-    def portray(self, latent: np.ndarray) -> None:
+    def centre_on(self, latent: np.ndarray | None) -> None:
+        """The flow there is kept for plots."""
         from pdeinfer.models.mantle import snapshot
 
-        solved = self.solved(latent)
-        self._portrait, self._facts = snapshot.arrays(solved), snapshot.facts(solved)
+        self.centre = latent
+        if latent is not None:
+            solved = self.solved(latent)
+            self._snapshot, self._facts = snapshot.arrays(solved), snapshot.facts(solved)
+
+    def keeping_solves(self, cache: SolveCache, spread: Callable[..., Any] | None) -> AbstractContextManager[object]:
+        self.cache = cache
+        return nullcontext()
+
+    def with_solves(self, state: Mapping[str, np.ndarray]) -> "MantleModel":
+        """Return this model, with the solves that `state` holds in its cache."""
+        latents = state.get("solved_at", state["latents"])
+        for kind in ("readings", "tangents"):
+            for latent, values in zip(latents, state[kind], strict=True):
+                self.cache.add(digest(f"{kind} {self.refine}", latent), values)
+        return self
 
     def describe(self) -> dict[str, Any]:
         sizes = self.earth.sizes
@@ -194,4 +227,8 @@ class MantleModel(ForwardModel):
         }
 
     def state(self) -> dict[str, np.ndarray]:
-        return self._portrait
+        if not self._stored:
+            return self._snapshot
+        latents = np.array(list(self._stored.values()))
+        solves = {"readings": self.readings(latents), "tangents": np.array([*map(self._tangents, latents)])}
+        return self._snapshot | solves | {"solved_at": latents}

@@ -1,14 +1,14 @@
 """One pass of a few hundred draws through the model, for everything that checks and plots need of the data."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 import xarray as xr
 
 from pdeinfer.posterior.checks import Check
-from pdeinfer.posterior.model import Observable, observables_of, roughly
+from pdeinfer.posterior.model import Observable, observables_of
 from pdeinfer.posterior.outputs import outputs
 from pdeinfer.posterior.posterior import Posterior
 from pdeinfer.problem.measurements import subset
@@ -47,9 +47,8 @@ class Examination:
         observables = observables_of(tables)
         values = evaluate(posterior, latents, observables + [each for parts in alongside.values() for each in parts])
         predicted, others = values[: len(tables)], iter(values[len(tables) :])
-        rough = replace(posterior, model=roughly(posterior.model))
         drawn = rng.standard_normal((0 if posterior.model.traits.near_fit_only else PRIOR_DRAWS, posterior.size))
-        prior = evaluate(rough, drawn, observables)
+        prior = evaluate(posterior.rough, drawn, observables)
         solved = _finite(predicted, count)
         comparisons, fitted = [], len(statement.tables)
         noise_latents = posterior.split(latents)[1][solved].astype(float)

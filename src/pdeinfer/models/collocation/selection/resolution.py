@@ -1,9 +1,9 @@
 """Chooses the prior's scales, the basis, the collocation points and the tolerance, and checks that they suffice."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -30,6 +30,7 @@ from pdeinfer.models.collocation.selection.shifts import (
 from pdeinfer.posterior.checks import Check
 from pdeinfer.posterior.likelihood.noise import Noise
 from pdeinfer.posterior.prior.scalars import Unknowns
+from pdeinfer.posterior.refinement import refine
 from pdeinfer.problem.settings import ModelSettings
 from pdeinfer.problem.statement import Statement
 from pdeinfer.progress import Progress
@@ -78,16 +79,18 @@ class Task:
         estimate = estimate.on(family(scales, degrees), self.collocation(degrees, estimate)).settled()
         if tuning is not None and self.square and self.statement.tables:
             # On a basis too small for the solution, the evidence roughens the initial state to make up for it.
-            estimate = self.refined(estimate, partial(family, scales), _RETUNED_AT)[0]
+            estimate = refine(_Basis(self, estimate, partial(family, scales), _RETUNED_AT), self.stop).coarse
             if estimate.model.collocation.degrees != degrees:
                 degrees = estimate.model.collocation.degrees
                 scales, estimate = self.tuned(estimate, tuning, scales, degrees)
                 estimate = estimate.on(family(scales, degrees), self.collocation(degrees, estimate)).settled()
-        coarse, fine, check = self.refined(estimate, partial(family, scales), MOST_COEFFICIENTS)
-        if check.passed and (tight := self._tightened(coarse)):
-            coarse, fine, check = self.refined(tight, partial(family, scales), MOST_COEFFICIENTS)
-        checks = [check, *(rival_check(estimates) if self.statement.equations else [])]
-        return fine if fine.model.basis.size <= _CHEAP[self.kind] else coarse, checks
+        level = refine(_Basis(self, estimate, partial(family, scales), MOST_COEFFICIENTS, may_tighten=True), self.stop)
+        checks = [
+            resolution_check(self.statement, level.shift),
+            *(rival_check(estimates) if self.statement.equations else []),
+        ]
+        fine = level.fine or level.coarse
+        return fine if fine.model.basis.size <= _CHEAP[self.kind] else level.coarse, checks
 
     def _retried(self, estimates: list[Estimate], basis: Callable[[Degrees], Basis]) -> list[Estimate]:
         """A basis too small for the solution is fitted with unknowns that make a simpler one, such as a slow wave."""
@@ -106,20 +109,6 @@ class Task:
         while tails_of(estimate).max() > _ROUGH and not self.stop() and (grown := grown_degrees(estimate, _RETUNED_AT)):
             degrees, estimate = grown, estimate.on(basis(grown), task.collocation(grown)).settled()
         return degrees
-
-    def _tightened(self, estimate: Estimate) -> Estimate | None:
-        """With a far smaller tolerance, if that narrows an unknown much.
-
-        Where the dynamics are unstable they magnify what the equations miss, and halving the tolerance hardly shows it.
-        """
-        if not self.square or not self.statement.unknowns or not self.statement.tables or self.stop():
-            return None
-        collocation = estimate.model.collocation
-        tight = estimate.on(estimate.model.basis, replace(collocation, tolerance=collocation.tolerance / _TIGHTER))
-        if not np.max(np.log(estimate.unknowns.sd / tight.unknowns.sd)) > WIDTH_LIMIT:
-            return None
-        tight = tight.settled()
-        return tight if tight.nonlinearity < UNSETTLED else None
 
     def degrees(self, scales: Scales) -> Degrees:
         """A first, small number of modes along each axis, shared out by the length scales."""
@@ -217,32 +206,55 @@ class Task:
     def _evidence(self, candidate: Callable[[Scales], Estimate], noise: np.ndarray) -> Callable[[Scales], float]:
         return lambda scales: -np.inf if self.stop() else candidate(scales).log_evidence_at(noise)
 
-    def refined(
-        self, estimate: Estimate, basis: Callable[[Degrees], Basis], most: int
-    ) -> tuple[Estimate, Estimate, Check]:
-        """The first discretisation that a finer one agrees with, that finer one, and the check."""
-        coarse = fine = estimate
-        shift: Shift | None = None
-        while not (self.stop() and fine is not estimate) and (degrees := grown_degrees(coarse, most)):
-            self.progress(f"trying {math.prod(degrees)} modes", None)
-            collocation = coarse.model.collocation
-            finer = replace(collocation, degrees=degrees, tolerance=collocation.tolerance / 2)
-            fine = coarse.on(basis(degrees), finer).settled()
-            if fine.model.basis.size > SMALL and fine.nonlinearity > UNSETTLED > coarse.nonlinearity:
-                break  # the last fit that settled is the better guide
-            if (shift := largest_shift(coarse, fine)).excess <= 1 and self._holds(coarse):
-                return coarse, fine, resolution_check(self.statement, shift)
-            coarse = fine
-            if self.statement.equations and not self.stop():
-                # Halving the tolerance at every level would chase a target that no basis can reach.
-                loose = fine.on(fine.model.basis, replace(finer, tolerance=collocation.tolerance)).settled()
-                coarse = loose if largest_shift(loose, fine).excess < max(0.7, shift.excess / 2) else fine
-        return coarse, coarse, resolution_check(self.statement, shift)
 
-    def _holds(self, estimate: Estimate) -> bool:
-        """Two bases may agree and yet both miss what lies between their points."""
-        model = estimate.model
-        return (
-            not self.statement.equations
-            or residual_check(model, model.collocation, estimate.latent[None], slice(0)).passed
-        )
+@dataclass(eq=False)
+class _Basis:
+    """A `Level`: the fit on one basis, which a richer basis and a smaller tolerance test."""
+
+    task: Task
+    coarse: Estimate
+    basis: Callable[[Degrees], Basis]
+    most: int  # coefficients
+    may_tighten: bool = False
+    shift: Shift | None = None  # the latest that was measured
+    fine: Estimate | None = field(default=None, init=False)
+
+    def excess(self) -> dict[str, float]:
+        task, coarse, collocation = self.task, self.coarse, self.coarse.model.collocation
+        if (task.stop() and self.shift) or not (degrees := grown_degrees(coarse, self.most)):
+            return {}
+        task.progress(f"trying {math.prod(degrees)} modes", None)
+        finer = replace(collocation, degrees=degrees, tolerance=collocation.tolerance / 2)
+        fine = coarse.on(self.basis(degrees), finer).settled()
+        if fine.model.basis.size > SMALL and fine.nonlinearity > UNSETTLED > coarse.nonlinearity:
+            return {}  # the last fit that settled is the better guide
+        self.fine, self.shift = fine, largest_shift(coarse, fine)
+        # Two bases may agree and yet both miss what lies between their points.
+        model, statement = coarse.model, task.statement
+        if not self.shift.excess <= 1 or (
+            statement.equations and not residual_check(model, collocation, coarse.latent[None], slice(0)).passed
+        ):
+            return {"basis": np.inf}
+        if not (self.may_tighten and task.square and statement.unknowns and statement.tables):
+            return {}
+        return {"tolerance": np.max(np.log(coarse.unknowns.sd / self._tight.unknowns.sd)) / WIDTH_LIMIT}
+
+    @cached_property
+    def _tight(self) -> Estimate:
+        """Unstable dynamics magnify what the equations miss, and halving the tolerance hardly shows it."""
+        model = self.coarse.model
+        return self.coarse.on(model.basis, replace(model.collocation, tolerance=model.collocation.tolerance / _TIGHTER))
+
+    def refined(self, directions: Sequence[str]) -> "_Basis | None":
+        if "tolerance" in directions:
+            tight = self._tight.settled()
+            return (
+                replace(self, coarse=tight, may_tighten=False, shift=None) if tight.nonlinearity < UNSETTLED else None
+            )
+        fine, shift = self.fine, self.shift
+        assert fine is not None and shift is not None
+        if self.task.statement.equations:  # halving the tolerance at every level would chase what no basis can reach
+            collocation = replace(fine.model.collocation, tolerance=self.coarse.model.collocation.tolerance)
+            loose = fine.on(fine.model.basis, collocation).settled()
+            fine = loose if largest_shift(loose, fine).excess < max(0.7, shift.excess / 2) else fine
+        return replace(self, coarse=fine)

@@ -34,11 +34,11 @@ class Kriging:
         shape = np.linalg.cholesky(bending / bending.trace() + _FLOOR * np.eye(size) / size)
         shape /= np.median(pdist(points @ shape))
         choices = [cls(points, shape / length, rough) for length, rough in product(_LENGTHS, _ROUGHNESS)]
-        best = min(choices, key=lambda choice: choice._surprise(values, slopes))
+        best = min(choices, key=lambda choice: choice._deviance(values, slopes))
         return cls(points, best.metric, best.roughness)
 
     def coefficients(self, values: np.ndarray, slopes: np.ndarray) -> np.ndarray:
-        """(features, outputs)."""
+        """Return the interpolant of these values and slopes, as (features, outputs)."""
         _, root, trend = self._factors()
         white = linalg.solve_triangular(root, self._stacked(values, slopes), lower=True, check_finite=False)
         linear = np.linalg.pinv(trend) @ white
@@ -53,10 +53,6 @@ class Kriging:
         decay = xp.exp(-reach)
         by_slopes = ((5 / 3 * (1 + reach) * decay)[..., None] * apart).reshape(len(x), self.points.size)
         return xp.hstack([(1 + reach + reach**2 / 3) * decay, by_slopes, xp.ones((len(x), 1)), x])
-
-    def feature_slopes(self, point: np.ndarray) -> np.ndarray:
-        """(inputs, features)."""
-        return self.metric @ self._feature_slopes((point[None] - self.points[0]) @ self.metric)
 
     @cached_property
     def _x(self) -> np.ndarray:
@@ -85,7 +81,7 @@ class Kriging:
         volume = 2 * np.log(root.diagonal()).sum() + np.linalg.slogdet(trend.T @ trend)[1]
         return volume + 2 * (count - 1) * np.linalg.slogdet(self.metric)[1], root, trend
 
-    def _surprise(self, values: np.ndarray, slopes: np.ndarray) -> float:
+    def _deviance(self, values: np.ndarray, slopes: np.ndarray) -> float:
         """Twice the negative restricted log likelihood, with the variance at its best."""
         volume, root, trend = self._factors()
         white = linalg.solve_triangular(root, self._stacked(values, slopes), lower=True, check_finite=False)

@@ -7,16 +7,24 @@ for draws beyond the region, the equations are solved as usual.
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cache, cached_property
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, partial
+from typing import Any
 
 import numpy as np
 from scipy import linalg
+
+from pdeinfer.engines.surrogates.surrogate import Surrogate
+from pdeinfer.posterior.model import Constants, Linearization, Observables, Traits, key_of
+from pdeinfer.symbolic.calculus import leaves
+from pdeinfer.symbolic.expression import Field
 
 type Solve = Callable[[np.ndarray], np.ndarray]  # (count, latent) -> (count, values)
 
 MOST_LATENTS = 8
 RADIUS = 6.0  # of the region, in posterior sd
+_TIGHT_BATCH = 16  # a model may solve more draws at once to a looser tolerance
+_STEP = 1e-4  # of the region's radius, for a polynomial's derivatives
 _MOST_NODES, _HIGHEST_DEGREE = 220, 10
 _TOLERANCE = 2e-3  # of a value's spread over the nodes, at the degree below the one that is used
 _SMALLEST_SPREAD = 1e-3  # of the largest in a group: a value that moves less is judged as if it moved so much
@@ -70,6 +78,8 @@ class Region:
 
 @dataclass(frozen=True, eq=False)
 class Interpolant:
+    """A polynomial in the Chebyshev basis of `region`."""
+
     region: Region
     coefficients: np.ndarray  # (terms, values)
 
@@ -97,6 +107,62 @@ class Interpolant:
         if not inside.all():
             values[~inside] = solve(latents[~inside])
         return values
+
+
+@dataclass(frozen=True, eq=False)
+class Polynomial(Surrogate):
+    """An interpolant within `region`, for each set of observables that has one, and true solves for all else."""
+
+    region: Region
+    groups: Sequence[int]  # the lengths of the fitted tables
+    solved_draws: int = _TIGHT_BATCH  # a call with no more draws is solved even within the region
+
+    def regress(self, observables: Observables, constants: Constants) -> Interpolant | None:
+        if observables is not None and not any(
+            isinstance(leaf, Field) for each in observables for leaf in leaves(each.expression)
+        ):
+            return None
+        model = self.model.with_constants(constants)
+
+        def solve(latents: np.ndarray) -> np.ndarray:
+            batches = range(0, len(latents), _TIGHT_BATCH)
+            return np.vstack([model.observe(latents[at : at + _TIGHT_BATCH], observables) for at in batches])
+
+        return Interpolant.of(
+            solve,
+            self.region,
+            self.groups if observables is None else [len(each.points) for each in observables if len(each.points)],
+        )
+
+    def observe(self, latents: np.ndarray, observables: Observables = None, constants: Constants = None) -> np.ndarray:
+        solve = partial(self.model.observe, observables=observables, constants=constants)
+        if len(latents) > self.solved_draws and (interpolant := self.regression(observables, constants)):
+            return interpolant(latents, solve)
+        return solve(latents)
+
+    def linearize(self, latent: np.ndarray, observables: Observables = None) -> Linearization:
+        points = latent + _STEP * np.kron([[0], [1], [-1]], self.region.axes)[self.size - 1 :]
+        if self.solved_draws or observables is not None or not self.region.holds(points).all():
+            return self.model.linearize(latent, observables)
+        (value,), above, below = np.split(self.observe(points), [1, 1 + self.size])
+        jacobian = (self.region.inverse @ (above - below) / (2 * _STEP)).T
+        linear = Linearization.dense(value, lambda: jacobian)
+        if not self.traits.differentiable:
+            return linear
+        return replace(linear, hessian=lambda *given: self.model.linearize(latent).hessian(*given))  # type: ignore[misc]
+
+    @property
+    def traits(self) -> Traits:
+        return replace(self.model.traits, start=self.region.centre)
+
+    def describe(self) -> dict[str, Any]:
+        fitted = self._regressions.get(key_of(None))
+        return self.model.describe() | (
+            {"solves interpolated near the mode": len(fitted.coefficients)} if fitted else {}
+        )
+
+    def state(self) -> dict[str, np.ndarray]:
+        return self.model.state() | {"centres": self.region.centre[None], "region": self.region.axes}
 
 
 def _excess(errors: np.ndarray, values: np.ndarray, groups: Sequence[int]) -> float:

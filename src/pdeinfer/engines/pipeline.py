@@ -1,0 +1,64 @@
+"""From a model that has been built to verified draws: search and resolve, choose a surrogate, sample, verify."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from pdeinfer.engines.execution.resume import keeping_solves, resumed
+from pdeinfer.engines.execution.run import Draws, Fitted, Run
+from pdeinfer.engines.refinement.at_draws import AtDraws
+from pdeinfer.engines.refinement.at_mode import AtMode, fitted
+from pdeinfer.engines.registry import Engine
+from pdeinfer.engines.surrogates import choice as surrogates
+from pdeinfer.errors import InputError
+from pdeinfer.posterior.linearised import with_derivatives
+from pdeinfer.posterior.model import Cost
+from pdeinfer.posterior.posterior import Posterior
+from pdeinfer.posterior.refinement import Refinable, refine
+from pdeinfer.problem.settings import EngineSettings
+
+_CHECKED_DRAWS = 400
+
+
+def resolved(posterior: Posterior, settings: EngineSettings, run: Run, stop: Callable[[], bool]) -> AtMode:
+    """Return the mode of a `Refinable` model, on a discretisation that is fine enough for it."""
+    level = refine(AtMode(fitted(posterior, None, settings, run), settings, run), stop)
+    return replace(level)  # without the finer models that it has tried, which hold much memory
+
+
+def verified_draws(
+    posterior: Posterior, engine: Engine, settings: EngineSettings, run: Run, stop: Callable[[], bool]
+) -> Fitted:
+    """Return the draws of `engine` with all checks on the model. Once `stop()`, nothing is refined any more."""
+    traits = posterior.model.traits
+    if traits.cost == Cost.SECONDS and not posterior.model.size:
+        raise InputError("unknowns: every parameter is a constant, so there is nothing to infer; use pdeinfer simulate")
+
+    def draw(posterior: Posterior, run: Run) -> Draws:
+        return engine(posterior, settings, run)
+
+    def sample(resolution: AtMode) -> Fitted:
+        if traits.cost == Cost.SECONDS:
+            from pdeinfer.engines.surrogates.emulation import emulated
+
+            return emulated(resolution, draw, run)
+        fit = resolution.fit
+        posterior = replace(fit.posterior, coarse=resolution.coarse_model())
+        return surrogates.sampled(posterior, None if settings.kind == "map" else fit, partial(resumed, draw), run)
+
+    with keeping_solves(posterior, run) as run:
+        if isinstance(posterior.model, Refinable):
+            found = refine(AtDraws(resolved(posterior, settings, run, stop), sample, stop), stop).result
+        else:
+            fit = None
+            if (
+                traits.cost == Cost.CALL
+                and posterior.potential is None
+                and settings.kind == "auto"
+                and surrogates.can_interpolate(posterior)
+            ):
+                fit = replace(fitted(with_derivatives(posterior), None, settings, run), posterior=posterior)
+            found = surrogates.sampled(posterior, fit, partial(resumed, draw), run)
+    run.progress("summarising", None)
+    own = found.posterior.model.checks(found.posterior.split(found.draws.thinned(_CHECKED_DRAWS))[0])
+    return found._replace(checks=[*own, *found.checks])

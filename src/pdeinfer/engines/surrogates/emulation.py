@@ -1,0 +1,116 @@
+"""Sampling where a solve takes seconds: on an emulator that is trained, frozen and then tested once."""
+
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+from pdeinfer import ranks
+from pdeinfer.engines.approximate.importance import effective_size
+from pdeinfer.engines.execution.run import Draws, Fitted, Run
+from pdeinfer.engines.optimise import modes
+from pdeinfer.engines.refinement.at_mode import AtMode
+from pdeinfer.engines.refinement.estimate import Fit
+from pdeinfer.engines.surrogates.check import verified
+from pdeinfer.engines.surrogates.design import ROUND, Design
+from pdeinfer.posterior.checks import Check
+from pdeinfer.posterior.model import Observable
+from pdeinfer.posterior.posterior import Posterior
+from pdeinfer.symbolic.expression import Field
+
+_LIMIT = 0.3  # of the shift of a mean, or of a prediction's rms error, in posterior sd
+_STRONG = 0.5  # correlation
+_LEAST_SAMPLING = 0.05  # of the time so far, which is granted even when the time is up, since the solves are paid for
+
+
+def emulated(resolution: AtMode, engine: Callable[[Posterior, Run], Draws], run: Run) -> Fitted:
+    """Return the draws of `engine`. Those of map and laplace are made on the model, and only read on the emulator."""
+    fit, started = resolution.fit, time.monotonic()
+    posterior, solves = fit.posterior, int(np.clip(8 * fit.posterior.size, 24, 48))
+    design = Design(fit, run, reserve=solves)
+
+    def sample(on: Posterior) -> Draws:
+        now = time.monotonic()
+        deadline = max(run.deadline, now + 3 + _LEAST_SAMPLING * (now - started))
+        return ranks.agreed(engine(on, Run(run.seed, run.ess, deadline, run.progress)))
+
+    if resolution.settings.kind in ("map", "laplace"):
+        draws, checks = engine(posterior, run), []
+        if all(check.passed for check in draws.checks if check.verdict == "trusted"):  # else they are read linearly
+            design.add(run.rng(42).permutation(draws.thinned(6 * ROUND))[: 3 * ROUND])
+            checks = _predictions(posterior, design.emulated, draws.thinned(solves), draws)
+    else:
+        design.train(sample)
+        draws = sample(design.emulated)
+        draws.checks[:] = [check for check in draws.checks if check.name != "mode"]  # that of the emulator
+        advice = "Narrow the priors, or hold some unknowns constant."
+        draws, check, solved = verified(
+            posterior,
+            design.emulated,
+            draws,
+            run,
+            name="emulator",
+            solves=solves,
+            limit=_LIMIT,
+            advice="Raise --max-time: the same command goes on from here." if design.cut_short else advice,
+        )
+        checks = [check, *_predictions(posterior, design.emulated, solved, draws)]
+        checks += [modes.mode_note(fit.mode), _gaussian(fit, draws, design.first_errors)]
+    draws.details |= modes.mode_details(fit.mode) | _modes(fit, resolution.error.step)
+    draws.details["stopped_early"] = run.out_of_time or design.cut_short
+    return Fitted(design.emulated, draws, checks + _trade_offs(posterior, draws))
+
+
+def _modes(fit: Fit, step: np.ndarray | None) -> dict[str, dict[str, float]]:
+    def values(latent: np.ndarray) -> dict[str, float]:
+        return {name: float(value) for name, value in fit.posterior.scalars(latent).items()}
+
+    details = {"mode": values(fit.mode.latent)}
+    if step is not None and np.isfinite(step).all():
+        shifts = (step / np.sqrt(fit.gaussian.variance())).tolist()
+        details["mode_on_a_finer_mesh"] = values(fit.mode.latent + step)
+        details["shifts_in_sd"] = dict(zip(fit.model.prior.names, shifts, strict=False))
+    return details
+
+
+def _predictions(posterior: Posterior, emulated: Posterior, solved: np.ndarray, draws: Draws) -> list[Check]:
+    names, point = posterior.statement.integrals, np.zeros((1, len(posterior.statement.domain.axes)))
+    if not names or not len(solved):
+        return []
+
+    def read(source: Posterior, latents: np.ndarray) -> np.ndarray:
+        return source.model.observe(source.split(latents)[0], [Observable(Field(name), point) for name in names])
+
+    ordered = np.sort(read(emulated, draws.thinned(1000)), axis=0)  # in ranks, since many of them span decades
+    true, guessed = ((read(source, solved)[:, None] > ordered).mean(axis=1) for source in (posterior, emulated))
+    errors = np.sqrt(12 * np.mean((true - guessed) ** 2, axis=0))
+    poor = ", ".join(name for name, error in zip(names, errors, strict=True) if error > _LIMIT)
+    detail = f"their rms error on new solves is at most {errors.max():.2g} posterior sd ({names[errors.argmax()]})"
+    return [Check("emulated predictions", not poor, detail, f"Take these as rough: {poor}.", "note")]
+
+
+def _gaussian(fit: Fit, draws: Draws, errors: np.ndarray) -> Check:
+    """`errors` are those of the misfit at draws of the Gaussian, with the model linear about the mode."""
+    names = fit.model.prior.names
+    standard = ((draws.thinned(10_000) - fit.gaussian.mean) / np.sqrt(fit.gaussian.variance()))[:, : len(names)]
+    shifts, ratios = standard.mean(axis=0), standard.std(axis=0)
+    far, unlike = np.abs(shifts).argmax(), np.abs(np.log(ratios + 1e-300)).argmax()
+    tested = f"solves at {len(errors)} of its draws give an effective sample of {effective_size(-errors):.1f}"
+    detail = (
+        f"{tested if len(errors) else 'there was no time to test it'}; "
+        f"sampling moves {names[far]} by {shifts[far]:+.2f} of the Gaussian's sd, "
+        f"and the sd of {names[unlike]} by a factor {ratios[unlike]:.2f}"
+    )
+    return Check("Gaussian at the mode", True, detail, verdict="note")
+
+
+def _trade_offs(posterior: Posterior, draws: Draws) -> list[Check]:
+    names, latents = posterior.model.prior.names, draws.thinned(10_000)
+    if len(latents) < 100 or len(names) < 2:
+        return []
+    pairs = np.triu_indices(len(names), 1)
+    correlations = np.corrcoef(latents[:, : len(names)].T)[pairs]
+    strongest = [each for each in np.argsort(-np.abs(correlations))[:5] if abs(correlations[each]) > _STRONG]
+    listed = "; ".join(f"{names[pairs[0][k]]} with {names[pairs[1][k]]} {correlations[k]:+.2f}" for k in strongest)
+    detail = f"the strongest correlations are {listed}" if listed else f"no two unknowns correlate beyond {_STRONG}"
+    return [Check("trade-offs", True, detail, verdict="note")]

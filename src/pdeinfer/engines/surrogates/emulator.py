@@ -1,0 +1,124 @@
+"""A model between the points at which it was solved, by gradient-enhanced kriging of its fields."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pdeinfer.engines.surrogates.kriging import Kriging
+from pdeinfer.engines.surrogates.surrogate import Surrogate
+from pdeinfer.errors import InferenceError
+from pdeinfer.posterior.model import (
+    Array,
+    Constants,
+    Cost,
+    ForwardModel,
+    Observable,
+    Observables,
+    Product,
+    Traits,
+    observables_of,
+)
+from pdeinfer.problem.statement import Statement
+from pdeinfer.symbolic.algebra import call
+from pdeinfer.symbolic.calculus import leaves
+from pdeinfer.symbolic.expression import Field
+
+_AT_ONCE = 1000  # latent vectors
+_NEAR = 4.0  # in sd of the noise
+_FEWEST = 9  # training points
+
+
+class _Regression(NamedTuple):
+    observables: Sequence[Observable]
+    columns: list[dict[Field, slice]]  # for each observable, where each of its fields is
+    coefficients: np.ndarray  # (features, columns)
+
+
+@jax.tree_util.register_static  # so that its arrays keep double precision, which the kriging needs
+@dataclass(frozen=True, eq=False)
+class Emulator(Surrogate):
+    """Only the fields are interpolated; the expression around them is exact."""
+
+    statement: Statement
+    kriging: Kriging
+
+    @staticmethod
+    def trained(model: ForwardModel, statement: Statement, points: np.ndarray, whiten: Product) -> "Emulator":
+        """Return the emulator on these training points, with length scales that suit the whitened fitted rows.
+
+        Points far from the first one's fit would only blur it, and are left out.
+        """
+        values, slopes = map(whiten, _solved(model, points, None))
+        away = np.linalg.norm(values - values[0], axis=1)
+        kept = away <= max(_NEAR + 2 * model.size**0.5, np.sort(away)[: max(len(away) // 2, _FEWEST)][-1])
+        return Emulator(model, statement, Kriging.suited_to(points[kept], values[kept], slopes[kept]))
+
+    @staticmethod
+    def restored(model: ForwardModel, statement: Statement, state: Mapping[str, np.ndarray]) -> "Emulator":
+        """Return the emulator that `state` was taken from. The model has restored its own solves."""
+        return Emulator(model, statement, Kriging(state["latents"], state["metric"], float(state["roughness"][0])))
+
+    @property
+    def traits(self) -> Traits:
+        return replace(self.model.traits, cost=Cost.SOLVE, thread_safe=True, mode_tolerance=0.0)
+
+    def regress(self, observables: Observables, constants: Constants) -> _Regression:
+        """Constants that change the fields take one new solve at each training point."""
+        observables = observables_of(self.statement.tables) if observables is None else observables
+        fields, columns, count = [], list[dict[Field, slice]](), 0
+        for observable in observables:
+            columns.append({})
+            for leaf in sorted((each for each in leaves(observable.expression) if isinstance(each, Field)), key=repr):
+                fields.append(observable._replace(expression=call("log", leaf) if self._is_logarithmic(leaf) else leaf))
+                columns[-1][leaf] = slice(count, count := count + len(observable.points))
+        values, slopes = _solved(self.model.with_constants(constants), self.kriging.points, fields)
+        if count and np.isnan(values).all(axis=1).any():
+            raise InferenceError(f"the {self.traits.name} model could not be solved under the changed constants")
+        return _Regression(observables, columns, self.kriging.coefficients(values, slopes))
+
+    def _is_logarithmic(self, leaf: Field) -> bool:
+        return leaf.name in self.model.traits.logarithmic
+
+    def _rows(self, latents: Array, regression: _Regression, constants: Constants, xp: Any) -> Array:
+        fields, prior = (
+            self.kriging.features(latents, xp) @ regression.coefficients,
+            self.prior.with_constants(constants),
+        )
+        rows = [xp.empty((len(latents), 0))]
+        for (expression, points, side), columns in zip(regression.observables, regression.columns, strict=True):
+            own = {
+                leaf: xp.exp(fields[:, part].clip(max=300)) if self._is_logarithmic(leaf) else fields[:, part]
+                for leaf, part in columns.items()
+            }
+            binding = prior.bind(self.statement, latents, expression, points, side).with_symbols(own)
+            rows.append(xp.broadcast_to(binding.evaluate(expression, xp), (len(latents), len(points))))
+        return xp.hstack(rows)
+
+    def forward(self, latent: Array) -> Array:
+        """Return the fitted rows, traceably."""
+        return self._rows(jnp.asarray(latent, float)[None], self.regression(None), None, jnp)[0].astype(latent.dtype)
+
+    def observe(self, latents: np.ndarray, observables: Observables = None, constants: Constants = None) -> np.ndarray:
+        regression, batches = (
+            self.regression(observables, constants),
+            np.array_split(latents, 1 + len(latents) // _AT_ONCE),
+        )
+        return np.vstack([self._rows(batch, regression, constants, np) for batch in batches])
+
+    def describe(self) -> dict[str, Any]:
+        return self.model.describe() | {"solves_emulated_from": len(self.kriging.points)}
+
+    def state(self) -> dict[str, np.ndarray]:
+        kriging = self.kriging
+        own = {"latents": kriging.points, "metric": kriging.metric, "roughness": np.array([kriging.roughness])}
+        return self.model.state() | own
+
+
+def _solved(model: ForwardModel, points: np.ndarray, observables: Observables) -> tuple[np.ndarray, np.ndarray]:
+    """The values (points, rows) and their derivatives (points, latent, rows)."""
+    linear = [model.linearize(point, observables) for point in points]
+    return np.array([each.value for each in linear]), np.array([each.jvp(np.eye(model.size)) for each in linear])
