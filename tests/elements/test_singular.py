@@ -117,7 +117,7 @@ def test_a_coarse_model_with_one_fine_solve_gives_the_exact_posterior(l_shape, t
     sd = 0.003 / np.linalg.norm(exact(x, y))
     mean = exact(x, y) @ values / (exact(x, y) @ exact(x, y))
     model = result.posterior.model
-    assert result.trusted and model.fine.assembly.dofs > 3 * model.model.assembly.dofs
+    assert result.trusted and model.fine.describe()["nodal values"] > 3 * model.model.describe()["nodal values"]
     assert result.summary().loc["a", "mean"] == pytest.approx(mean, abs=0.12 * sd)
     assert result.summary().loc["a", "sd"] == pytest.approx(sd, rel=0.05)
 
