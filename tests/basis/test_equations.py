@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import pdeinfer
-from pdeinfer.models.collocation.equations.solver import Manner
+from pdeinfer.models.collocation.equations.solver import UpdatePolicy
 from pdeinfer.posterior.model import Observable
 from pdeinfer.symbolic.expression import Field
 
@@ -165,10 +165,10 @@ def growth(make, sd=0.02, **keys):
     return pdeinfer.Problem(**(stated | keys))
 
 
-@pytest.mark.parametrize("manner", Manner)
-def test_derivatives_through_the_solve_pass_a_taylor_test(make, manner):
+@pytest.mark.parametrize("policy", UpdatePolicy)
+def test_derivatives_through_the_solve_pass_a_taylor_test(make, policy):
     posterior = pdeinfer.posterior_of(growth(make), "kernel")
-    posterior = replace(posterior, model=replace(posterior.model, manner=manner))
+    posterior = replace(posterior, model=replace(posterior.model, policy=policy))
     rng = np.random.default_rng(0)
     latent, direction = posterior.model.traits.start + 0.1 * rng.standard_normal((2, posterior.size))
     linear = posterior.linearize(latent)
@@ -275,10 +275,10 @@ def test_an_unstable_front_does_not_widen_its_diffusivity(tmp_path):
 
 
 def test_a_network_too_large_to_solve_holds_its_hidden_weights_and_is_not_trusted(tmp_path, monkeypatch):
-    from pdeinfer.models.collocation.selection import update_policy as manner
+    from pdeinfer.models.collocation.selection import update_policy as policy
 
-    monkeypatch.setattr(manner, "SMALL", 0)
-    monkeypatch.setattr(manner, "_solves_at", lambda *given: False)
+    monkeypatch.setattr(policy, "SMALL", 0)
+    monkeypatch.setattr(policy, "_solves_at", lambda *given: False)
     x = np.linspace(0.1, 0.9, 9)
     problem = pdeinfer.Problem(
         fields=["u"],

@@ -73,26 +73,32 @@ def call(name: str, *arguments: Expression) -> Expression:
 
 
 def add(*terms: Expression) -> Expression:
+    """Return the sum, simplified."""
     return _balanced("add", terms) if terms else ZERO
 
 
 def multiply(*factors: Expression) -> Expression:
+    """Return the product, simplified."""
     return _balanced("multiply", factors) if factors else ONE
 
 
 def subtract(left: Expression, right: Expression) -> Expression:
+    """Return the difference, simplified."""
     return call("subtract", left, right)
 
 
 def divide(left: Expression, right: Expression) -> Expression:
+    """Return the quotient, simplified."""
     return call("divide", left, right)
 
 
 def negative(operand: Expression) -> Expression:
+    """Return the negation, simplified."""
     return call("negative", operand)
 
 
 def power(base: Expression, exponent: float) -> Expression:
+    """Return a constant power, simplified."""
     return call("power", base, Number(float(exponent)))
 
 

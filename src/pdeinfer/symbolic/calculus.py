@@ -12,6 +12,7 @@ from pdeinfer.symbolic.expression import Call, Coordinate, Derivative, Expressio
 
 
 def children(node: Expression) -> tuple[Expression, ...]:
+    """Return a node's operands."""
     if isinstance(node, Call):
         return node.arguments
     return (node.operand,) if isinstance(node, Derivative) else ()
@@ -37,6 +38,7 @@ def leaves(expression: Expression) -> frozenset[Leaf]:
 
 
 def depth(expression: Expression) -> int:
+    """Return the length of the longest path to a leaf."""
     depths: dict[Expression, int] = {}
     for node in nodes(expression):
         depths[node] = 1 + max((depths[child] for child in children(node)), default=0)
@@ -44,6 +46,7 @@ def depth(expression: Expression) -> int:
 
 
 def has_point_source(expression: Expression) -> bool:
+    """Return whether the expression holds a `delta`."""
     return any(isinstance(node, Call) and node.name == "delta" for node in nodes(expression))
 
 

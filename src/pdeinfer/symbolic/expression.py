@@ -12,6 +12,8 @@ from weakref import WeakValueDictionary
 
 @dataclass(frozen=True)
 class Number:
+    """A literal number."""
+
     value: float
 
 
@@ -24,6 +26,8 @@ class Parameter:
 
 @dataclass(frozen=True)
 class Coordinate:
+    """A coordinate in space or time."""
+
     name: str
 
 

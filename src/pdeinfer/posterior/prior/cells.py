@@ -32,8 +32,9 @@ class Cells(Elementwise):
             for index, name in enumerate(given["regions"]):
                 regions[mesh.regions[name]] = index
         shape = given.get("shape") or (len(given["regions"]),)
+        size = math.prod(shape)
         transforms = (Transform.of(given["prior"]),)
-        return Cells(transforms, None, math.prod(shape), bounds, regions, axes=unknown.axes, shape=shape)
+        return Cells(transforms, mixing=None, size=size, bounds=bounds, regions=regions, axes=unknown.axes, shape=shape)
 
     def stencil(self, points: np.ndarray, along: tuple[str, ...] = (), cells: np.ndarray | None = None) -> Stencil:
         """Return the map to the values at `points`, which lie in these `cells` of the mesh. Derivatives are zero."""

@@ -85,6 +85,7 @@ class Matern(PyTree):
 
     @property
     def width(self) -> int:
+        """The number of nodes."""
         return self.scale.size
 
     @property

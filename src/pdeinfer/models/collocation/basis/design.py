@@ -31,11 +31,12 @@ class Column(PyTree):
         return slice(self.start, self.start + self.matrix.shape[1])
 
     def change(self, coefficients: Array) -> Array:
+        """Return what the coefficients add to the offset."""
         return self.gain * (coefficients[..., self.span] @ self.matrix.T)
 
 
 class Basis(Protocol):
-    """Its coefficients have a standard normal prior."""
+    """Functions whose weighted sums are the fields. The weights, or coefficients, have a standard normal prior."""
 
     @property
     def size(self) -> int: ...
@@ -49,6 +50,8 @@ class Basis(Protocol):
 
 @runtime_checkable
 class Narrowable(Protocol):
+    """A basis that can be reduced to the span of a few fields."""
+
     def along(self, coefficients: np.ndarray) -> Basis:
         """A basis in which every field has as its modes all the fields of `coefficients` (draws, size)."""
 
@@ -63,6 +66,8 @@ def narrowed(basis: Basis, coefficients: np.ndarray) -> tuple[Basis, np.ndarray]
 
 
 class Design(PyTree):
+    """The design matrices of some sites on a basis."""
+
     sites: tuple[Site, ...]
     columns: tuple[tuple[Column, ...], ...]  # for each site, in the order of its fields
     size: int = static()
@@ -76,12 +81,14 @@ class Design(PyTree):
         return sum(site.rows for site in self.sites)
 
     def jets(self, coefficients: Array) -> list[Jets]:
+        """Return the fields and their derivatives at each site."""
         return [
             {field: column.offset + column.change(coefficients) for field, column in zip(site.fields, own, strict=True)}
             for site, own in zip(self.sites, self.columns, strict=True)
         ]
 
     def values(self, jets: Sequence[Jets], parameters: Mapping[str, Array], batch: tuple[int, ...] = ()) -> Array:
+        """Return all rows, given the jets."""
         return joined([site.values(at, parameters, batch) for site, at in zip(self.sites, jets, strict=True)], batch)
 
     def __call__(self, coefficients: Array, parameters: Mapping[str, Array]) -> Array:
@@ -89,7 +96,7 @@ class Design(PyTree):
 
 
 @dataclass(frozen=True, eq=False)
-class Tangent:
+class LinearizedRows:
     """A design's rows, linearised about the fields `jets` and the unknowns whose latents begin `latent`."""
 
     design: Design
@@ -132,23 +139,24 @@ class Tangent:
                 matrix[rows, column.span] += (slope * column.gain)[:, None] * column.matrix
         return matrix
 
-    def push(self, changes: np.ndarray) -> np.ndarray:
+    def jvp(self, changes: np.ndarray) -> np.ndarray:
         """`changes @ matrix.T`, without the matrix."""
-        pushed = np.zeros((len(changes), self.design.rows))
+        products = np.zeros((len(changes), self.design.rows))
         for rows, terms, _ in self._blocks():
             for _, slope, column in terms:
-                pushed[:, rows] += slope * column.change(changes)
-        return pushed
+                products[:, rows] += slope * column.change(changes)
+        return products
 
-    def pull(self, weights: np.ndarray) -> np.ndarray:
+    def vjp(self, weights: np.ndarray) -> np.ndarray:
         """`weights @ matrix`, without the matrix."""
-        pulled = np.zeros((len(weights), self.design.size))
+        gradients = np.zeros((len(weights), self.design.size))
         for rows, terms, _ in self._blocks():
             for _, slope, column in terms:
-                pulled[:, column.span] += (weights[:, rows] * (slope * column.gain)) @ column.matrix
-        return pulled
+                gradients[:, column.span] += (weights[:, rows] * (slope * column.gain)) @ column.matrix
+        return gradients
 
     def slopes(self) -> "Slopes":
+        """Return the same linearisation without its basis."""
         base, by_fields = self.value - self.by_unknowns @ self.latent, []
         for rows, terms, jets in self._blocks():
             base[rows] -= sum(slope * jets[field] for field, slope, _ in terms)
@@ -163,7 +171,10 @@ class Tangent:
     def _slopes(self) -> list[list[dict[Leaf, Array]]]:
         parameters = self.prior(self.latent)
         pairs = zip(self.design.sites, self.jets, strict=True)
-        return [site.slopes(jets, parameters, [*site.fields, *site.functions, *self._unknowns]) for site, jets in pairs]
+        return [
+            site.partial_derivatives(jets, parameters, [*site.fields, *site.functions, *self._unknowns])
+            for site, jets in pairs
+        ]
 
     def _blocks(self) -> Iterator[tuple[slice, list[tuple[Field, Array, Column]], Jets]]:
         """Each expression's rows, the fields in it with their slopes and columns, and its site's jets."""

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.tree import static
 
-from pdeinfer.models.collocation.basis.design import Basis, Design, Slopes, Tangent
+from pdeinfer.models.collocation.basis.design import Basis, Design, LinearizedRows, Slopes
 from pdeinfer.models.collocation.basis.reading import Host, Reader
 from pdeinfer.models.collocation.basis.sites import observable_sites, prior_of, table_sites
 from pdeinfer.posterior.checks import Check
@@ -35,18 +35,21 @@ class Linear(PyTree):
     def forward(self, latent: Array) -> Array:
         return self.design(latent[..., self.prior.size :], self.prior(latent))
 
-    def tangent(self, latent: Array) -> Tangent:
+    def tangent(self, latent: Array) -> LinearizedRows:
+        """Return the rows linearised at `latent`."""
         count = self.prior.size
-        return Tangent(self.design, self.design.jets(latent[count:]), self.prior, latent[:count])
+        return LinearizedRows(self.design, self.design.jets(latent[count:]), self.prior, latent[:count])
 
     def slopes(self, latent: np.ndarray) -> Slopes:
+        """Return that linearisation without its basis."""
         return self.tangent(latent).slopes()
 
     def affine(self, slopes: Slopes) -> tuple[Array, Array]:
+        """Return the offset and the matrix of the rows under `slopes`."""
         return slopes.affine(self.design)
 
 
-class _Origin(NamedTuple):
+class _Source(NamedTuple):
     reader: Reader
     basis: Basis
     fit: np.ndarray | None
@@ -56,12 +59,13 @@ class _Origin(NamedTuple):
 class Direct(Linear, ForwardModel):
     """Fields on a basis whose coefficients are the latents."""
 
-    origin: Host[_Origin] = static()
+    origin: Host[_Source] = static()
 
     @staticmethod
     def of(statement: Statement, basis: Basis, fit: np.ndarray | None = None, checks: Sequence[Check] = ()) -> "Direct":
+        """Return the model of the fitted rows on `basis`."""
         design, prior = Design.of(basis, table_sites(statement, statement.tables)), prior_of(statement)
-        return Direct(design, prior, Host(_Origin(Reader(statement), basis, fit, checks)))
+        return Direct(design, prior, Host(_Source(Reader(statement), basis, fit, checks)))
 
     @property
     def size(self) -> int:
@@ -82,8 +86,8 @@ class Direct(Linear, ForwardModel):
         tangent, count = self.tangent(latent), self.prior.size
         return Linearization(
             tangent.value,
-            lambda changes: changes[:, :count] @ tangent.by_unknowns.T + tangent.push(changes[:, count:]),
-            lambda weights: np.hstack([weights @ tangent.by_unknowns, tangent.pull(weights)]),
+            lambda changes: changes[:, :count] @ tangent.by_unknowns.T + tangent.jvp(changes[:, count:]),
+            lambda weights: np.hstack([weights @ tangent.by_unknowns, tangent.vjp(weights)]),
             lambda: np.hstack([tangent.by_unknowns, tangent.matrix]),
         )
 

@@ -16,7 +16,7 @@ _ENTRIES_AT_ONCE = 4_000_000  # points * basis functions
 
 @dataclass(eq=False)
 class Reader:
-    """Remembers what it prepared for the last observables, since a sampler asks the same after every chunk."""
+    """Evaluates observables, and keeps what it prepared for the last, which a sampler asks for after every chunk."""
 
     statement: Statement
     last: tuple[Hashable, Any] = field(default=(None, None))
@@ -28,6 +28,7 @@ class Reader:
         prepare: Callable[[tuple[Site, ...]], Prepared],
         evaluate: Callable[[Prepared], np.ndarray],
     ) -> np.ndarray:
+        """Return `evaluate(prepare(sites))`, in pieces that fit in memory at `width` entries a point."""
         most = max(_ENTRIES_AT_ONCE // width, 1)
         if len(observables) > 1 and sum(len(observable.points) for observable in observables) > 4 * most:
             return np.hstack([self.read([each], width, prepare, evaluate) for each in observables])
@@ -46,6 +47,7 @@ class Reader:
     def on_basis(
         self, basis: Basis, coefficients: np.ndarray, parameters: Mapping[str, Array], observables: Sequence[Observable]
     ) -> np.ndarray:
+        """Return the observables for each row of `coefficients`."""
         reader, width = self, basis.size
         if any(len(observable.points) * width > _ENTRIES_AT_ONCE for observable in observables):
             reader = Reader(self.statement)  # what it prepares serves these coefficients only

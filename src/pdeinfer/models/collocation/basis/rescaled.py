@@ -9,8 +9,8 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, Protocol
 
-import jax
 import numpy as np
+from jax.tree_util import Partial
 
 from pdeinfer.models.collocation.basis.sites import prior_of
 from pdeinfer.posterior.checks import Check
@@ -25,14 +25,14 @@ from pdeinfer.posterior.model import (
 )
 from pdeinfer.posterior.prior.prior import Prior
 from pdeinfer.posterior.prior.transforms import namespace
-from pdeinfer.posterior.pytree import PyTree
+from pdeinfer.posterior.pytree import PyTree, traced_jvp, traced_vjp
 from pdeinfer.problem.prior_factors import AMPLITUDE_SD, LENGTH_SD
 from pdeinfer.problem.settings import ModelSettings
 from pdeinfer.problem.statement import Statement
 
 
 class Stretch(Protocol):
-    """A pytree."""
+    """A pytree that maps coefficients to those of the same draw under other hyperparameters."""
 
     def __call__(self, coefficients: Array, amplitudes: Array, log_lengths: Array) -> Array: ...
 
@@ -42,6 +42,8 @@ class Stretch(Protocol):
 
 
 class Rescaling(PyTree):
+    """The non-centred map from latents, which include the hyperparameters, to those of a model with fixed scales."""
+
     stretch: Stretch
     to_amplitudes: Array  # (unknowns, fields): from the unknowns' latents to the factors' logarithms
     to_lengths: Array  # (unknowns, axes)
@@ -64,6 +66,7 @@ class Rescaling(PyTree):
         return xp.concatenate([unknowns, coefficients.astype(latent.dtype)])
 
     def many(self, latents: np.ndarray) -> np.ndarray:
+        """Return the image of each row."""
         return np.array([self(latent) for latent in latents]).reshape(latents.shape)
 
 
@@ -93,11 +96,12 @@ class Rescaled(PyTree, ForwardModel):
 
     def linearize(self, latent: np.ndarray, observables: Observables = None) -> Linearization:
         linear = self.fixed.linearize(self.rescaling(latent), observables)
+        rescaling = Partial(Rescaling.__call__, self.rescaling)
         return Linearization(
             linear.value,
-            lambda changes: linear.jvp(np.asarray(_push(self.rescaling, latent, changes))),
-            lambda weights: np.asarray(_pull(self.rescaling, latent, linear.vjp(weights))),
-            lambda: np.asarray(_pull(self.rescaling, latent, linear.jacobian())),
+            lambda changes: linear.jvp(np.asarray(traced_jvp(rescaling, latent, changes))),
+            lambda weights: np.asarray(traced_vjp(rescaling, latent, linear.vjp(weights))),
+            lambda: np.asarray(traced_vjp(rescaling, latent, linear.jacobian())),
         )
 
     def observe(self, latents: np.ndarray, observables: Observables = None, constants: Constants = None) -> np.ndarray:
@@ -113,13 +117,3 @@ class Rescaled(PyTree, ForwardModel):
 
     def state(self) -> dict[str, np.ndarray]:
         return self.fixed.state() | self.rescaling.stretch.state()
-
-
-@jax.jit
-def _push(rescaling: Rescaling, latent: Array, changes: Array) -> Array:
-    return jax.vmap(lambda change: jax.jvp(rescaling, (latent,), (change,))[1])(changes)
-
-
-@jax.jit
-def _pull(rescaling: Rescaling, latent: Array, weights: Array) -> Array:
-    return jax.vmap(jax.vjp(rescaling, latent)[1])(weights)[0]

@@ -26,6 +26,8 @@ _SAMPLED_ROWS = 2000
 
 @dataclass(frozen=True)
 class Scales:
+    """The hyperparameters of the fields' prior."""
+
     fields: tuple[str, ...]
     means: tuple[float, ...]
     amplitudes: tuple[float, ...]
@@ -47,6 +49,7 @@ class Scales:
 
     @staticmethod
     def restore(statement: Statement, state: Mapping[str, np.ndarray], prefix: str = "") -> "Scales":
+        """Return the scales that `state` holds under `prefix`."""
         arrays = (tuple(state[prefix + name].tolist()) for name in ("means", "amplitudes", "lengths"))
         return Scales(tuple(field.name for field in statement.fields), *arrays)
 
@@ -63,10 +66,12 @@ def shared_columns(
 
 
 def half_widths(domain: Domain) -> np.ndarray:
+    """Return half the extent of each axis."""
     return np.array([(axis.high - axis.low) / 2 for axis in domain.axes])
 
 
 def centres(domain: Domain) -> np.ndarray:
+    """Return the middle of each axis."""
     return np.array([(axis.high + axis.low) / 2 for axis in domain.axes])
 
 
@@ -82,6 +87,7 @@ def stated(value: float | Mapping[str, float] | None, key: str, names: Sequence[
 
 
 def guess(statement: Statement, settings: ModelSettings) -> Scales:
+    """Return first hyperparameters, from the settings, the data and the sizes of the terms."""
     names, domain = tuple(field.name for field in statement.fields), statement.domain
     lengths = stated(settings.length, "length", domain.names)
     relative = [

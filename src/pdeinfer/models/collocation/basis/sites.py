@@ -35,7 +35,7 @@ def prior_of(statement: Statement) -> Prior:
 
 
 class Site(PyTree):
-    """Its rows are each expression at every point, one expression after another."""
+    """Expressions at data sites or collocation points. Its rows are each expression at every point, in turn."""
 
     points: Array
     known: tuple[Array, ...]  # the values of `known_leaves`
@@ -85,13 +85,16 @@ class Site(PyTree):
         return calculus.evaluate_all(expressions, binding, namespace(self.points, list(jets.values()), parameters))
 
     def values(self, jets: Jets, parameters: Mapping[str, Array], batch: tuple[int, ...] = ()) -> Array:
+        """Return the weighted rows, (*batch, rows)."""
         values = self.evaluate(self.expressions, jets, parameters)
         if self.weights is not None:
             values = [weights * value for weights, value in zip(self.weights, values, strict=True)]
         xp = namespace(self.points, values)
         return joined([xp.broadcast_to(value, (*batch, len(self.points))) for value in values], batch)
 
-    def slopes(self, jets: Jets, parameters: Mapping[str, Array], by: Sequence[Leaf]) -> list[dict[Leaf, Array]]:
+    def partial_derivatives(
+        self, jets: Jets, parameters: Mapping[str, Array], by: Sequence[Leaf]
+    ) -> list[dict[Leaf, Array]]:
         """For each expression, its weighted partial derivatives (points,) in those of `by` that it holds."""
         slopes = []
         for index, expression in enumerate(self.expressions):
@@ -110,11 +113,12 @@ def joined(parts: Sequence[Array], batch: tuple[int, ...] = ()) -> Array:
 
 
 def table_sites(statement: Statement, tables: Sequence[Table]) -> tuple[Site, ...]:
+    """Return the sites of what the tables measure."""
     return observable_sites(statement, observables_of(tables))
 
 
 def observable_sites(statement: Statement, observables: Sequence[Observable]) -> tuple[Site, ...]:
-    """Neighbours that have the same points share a site, and with it the fields' derivatives there."""
+    """Return the sites of `observables`. Neighbours at the same points share one, and the fields' derivatives there."""
     groups: list[list[Observable]] = []
     for observable in observables:
         last = groups[-1][0] if groups else None

@@ -29,6 +29,8 @@ _BLUR = 3
 
 @dataclass(frozen=True, eq=False)
 class Collocation:
+    """The points at which the equations are imposed, and the weights of their residuals."""
+
     statement: Statement
     degrees: tuple[int, ...]  # the modes along each axis that the points must resolve
     tolerance: float
@@ -75,6 +77,7 @@ class Collocation:
 
     @cached_property
     def sites(self) -> tuple[Site, ...]:
+        """The weighted residuals of each group of equations."""
         residuals = [subtract(equation.left, equation.right) for equation in self.statement.equations]
         placed = self.placed or map(self._place, self.groups)
         return tuple(
@@ -84,6 +87,7 @@ class Collocation:
 
     @cached_property
     def data_sites(self) -> tuple[Site, ...]:
+        """The fitted rows."""
         return table_sites(self.statement, self.statement.tables)
 
     def _place(self, group: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
@@ -123,7 +127,8 @@ class Collocation:
 
     def sizes(self, unknowns: np.ndarray) -> np.ndarray:
         """Of each equation, on fields of the prior's amplitude."""
-        scales, domain, parameters = self.scales, self.statement.domain, prior_of(self.statement)(unknowns)
+        scales, domain = self.scales, self.statement.domain
+        parameters = prior_of(self.statement)(unknowns)
         means, amplitudes = (dict(zip(scales.fields, each, strict=True)) for each in (scales.means, scales.amplitudes))
         sizes = np.ones(len(self.statement.equations))
         for group, site in zip(self.groups, self._sample, strict=True):

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from pdeinfer.errors import InputError
-from pdeinfer.models.collocation.basis.design import Basis, Design, Tangent
+from pdeinfer.models.collocation.basis.design import Basis, Design, LinearizedRows
 from pdeinfer.models.collocation.basis.reading import Reader
 from pdeinfer.models.collocation.basis.sites import observable_sites, prior_of
 from pdeinfer.models.collocation.equations.points import Collocation
 from pdeinfer.models.collocation.equations.reference import Reference, equations_state
 from pdeinfer.models.collocation.equations.residuals import residual_check
-from pdeinfer.models.collocation.equations.solver import Manner, Sensitivity, Solver
+from pdeinfer.models.collocation.equations.solver import ImplicitDerivative, Solver, UpdatePolicy
 from pdeinfer.posterior.checks import Check
 from pdeinfer.posterior.model import Constants, ForwardModel, Linearization, Observable, Observables, Traits
 from pdeinfer.posterior.prior.prior import Prior
@@ -27,7 +27,7 @@ _DETERMINED = 0.05  # of the prior's variation, the most that the equations may 
 
 
 @dataclass(frozen=True, eq=False)
-class Solved(ForwardModel):
+class SolvedBasis(ForwardModel):
     """Fields on a basis that satisfy the equations, for the model called `kind`."""
 
     kind: str
@@ -36,15 +36,16 @@ class Solved(ForwardModel):
     equations: Design
     data: Design
     reference: Reference
-    manner: Manner = Manner.FROZEN
+    policy: UpdatePolicy = UpdatePolicy.FROZEN
     fit: np.ndarray | None = None
     build_checks: Sequence[Check] = ()
     _remembered: dict[bytes, np.ndarray] = field(default_factory=dict, init=False)
 
     @staticmethod
-    def of(kind: str, basis: Basis, collocation: Collocation, reference: Reference, **options: Any) -> "Solved":
+    def of(kind: str, basis: Basis, collocation: Collocation, reference: Reference, **options: Any) -> "SolvedBasis":
+        """Return the model with the designs of its equations and its data."""
         designs = (Design.of(basis, sites) for sites in (collocation.sites, collocation.data_sites))
-        return Solved(kind, basis, collocation, next(designs), next(designs), reference, **options)
+        return SolvedBasis(kind, basis, collocation, next(designs), next(designs), reference, **options)
 
     @property
     def statement(self) -> Statement:
@@ -60,13 +61,13 @@ class Solved(ForwardModel):
 
     @cached_property
     def solver(self) -> Solver:
-        return Solver(self.equations, self.prior, self.reference.equations, self.reference.unknowns, self.manner)
+        return Solver(self.equations, self.prior, self.reference.equations, self.reference.unknowns, self.policy)
 
     @cached_property
     def reader(self) -> Reader:
         return Reader(self.statement)
 
-    def observing(self, observables: Sequence[Observable]) -> "Solved":
+    def observing(self, observables: Sequence[Observable]) -> "SolvedBasis":
         other = replace(self, data=Design.of(self.basis, observable_sites(self.statement, observables)))
         other.__dict__.update(solver=self.solver, _remembered=self._remembered)
         return other
@@ -104,31 +105,32 @@ class Solved(ForwardModel):
         count = self.prior.size
         if not self.data.rows:
             return Linearization(np.zeros(0), lambda v: v[:, :0], lambda w: np.zeros((len(w), self.size)))
-        anchor = self.solver.anchor_for(latent[:count])
-        (coefficients,) = self.solver.solve_at(anchor, latent[None])
+        factored = self.solver.factored_for(latent[:count])
+        (coefficients,) = self.solver.solve_at(factored, latent[None])
         self._remember({latent.tobytes(): coefficients})
-        tangent = Tangent(self.data, self.data.jets(coefficients), self.prior, latent[:count])
-        sensitivity = Sensitivity(self.solver, anchor, latent[:count], coefficients)
+        tangent = LinearizedRows(self.data, self.data.jets(coefficients), self.prior, latent[:count])
+        derivative = ImplicitDerivative(self.solver, factored, latent[:count], coefficients)
 
-        def push(changes: np.ndarray) -> np.ndarray:
-            return changes[:, :count] @ tangent.by_unknowns.T + tangent.push(sensitivity.push(changes))
+        def jvp(changes: np.ndarray) -> np.ndarray:
+            return changes[:, :count] @ tangent.by_unknowns.T + tangent.jvp(derivative.jvp(changes))
 
-        def pull(weights: np.ndarray | None = None) -> np.ndarray:
-            pulled = sensitivity.pull(tangent.matrix if weights is None else tangent.pull(weights))
-            pulled[:, :count] += tangent.by_unknowns if weights is None else weights @ tangent.by_unknowns
-            return pulled
+        def vjp(weights: np.ndarray | None = None) -> np.ndarray:
+            gradients = derivative.vjp(tangent.matrix if weights is None else tangent.vjp(weights))
+            gradients[:, :count] += tangent.by_unknowns if weights is None else weights @ tangent.by_unknowns
+            return gradients
 
-        return Linearization(tangent.value, push, pull, pull)
+        return Linearization(tangent.value, jvp, vjp, vjp)
 
     def affine(self) -> tuple[np.ndarray, np.ndarray]:
-        return self.affine_in(Tangent(self.data, self.reference.data, self.prior, self.reference.unknowns))
+        """Return the fitted rows as offset + matrix @ latent, linearised at the reference."""
+        return self.affine_in(LinearizedRows(self.data, self.reference.data, self.prior, self.reference.unknowns))
 
-    def affine_in(self, tangent: Tangent) -> tuple[np.ndarray, np.ndarray]:
+    def affine_in(self, tangent: LinearizedRows) -> tuple[np.ndarray, np.ndarray]:
         """The tangent's rows as offset + matrix @ latent, under the linearised equations."""
-        anchor = self.solver.anchor
-        by_white = tangent.matrix @ anchor.whitener.T
-        through_fields = -by_white @ anchor.shift_by_unknowns.T
-        offset = tangent.offset - by_white @ anchor.shift - through_fields @ self.reference.unknowns
+        factored = self.solver.factored
+        by_white = tangent.matrix @ factored.whitener.T
+        through_fields = -by_white @ factored.shift_by_unknowns.T
+        offset = tangent.offset - by_white @ factored.shift - through_fields @ self.reference.unknowns
         matrix = np.hstack([tangent.by_unknowns + through_fields, by_white])
         return offset - tangent.by_unknowns @ tangent.latent, matrix
 
@@ -148,7 +150,7 @@ class Solved(ForwardModel):
         """Where the equations leave a part of the solution open, nothing says what that part would have been."""
         fields = [Field(field.name) for field in self.statement.fields]
         for column in self.basis.columns(self.equations.sites[0].points[::7], fields):
-            left = column.matrix @ self.solver.anchor.whitener[:, column.span].T
+            left = column.matrix @ self.solver.factored.whitener[:, column.span].T
             if np.linalg.norm(left) > _DETERMINED * np.linalg.norm(column.matrix):
                 raise InputError(
                     f"the {self.kind} model cannot change {constant}, as the equations and conditions do not determine "
@@ -166,4 +168,4 @@ class Solved(ForwardModel):
         return self.basis.describe() | self.collocation.describe()
 
     def state(self) -> dict[str, np.ndarray]:
-        return self.basis.state() | equations_state(self.collocation, self.reference, self.manner)
+        return self.basis.state() | equations_state(self.collocation, self.reference, self.policy)

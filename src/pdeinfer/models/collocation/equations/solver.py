@@ -18,7 +18,7 @@ from functools import cached_property
 import numpy as np
 from scipy import linalg
 
-from pdeinfer.models.collocation.basis.design import Design, Tangent
+from pdeinfer.models.collocation.basis.design import Design, LinearizedRows
 from pdeinfer.models.collocation.basis.sites import Jets
 from pdeinfer.models.collocation.equations import anderson
 from pdeinfer.posterior.model import Product
@@ -28,12 +28,12 @@ _TOLERANCE = 1e-7  # in prior sd, for each unit of the white vector's length
 SMALL = 900  # coefficients; up to here a factorisation for each draw is affordable
 _ITERATIONS, _NEWTON_STEPS, _LARGE_NEWTON_STEPS = 40, 20, 3
 _WORST_GRAM = 1e13
-_NUDGE = 1e-3
+_DIFFERENCE_STEP = 1e-3
 _BATCH = 64
 
 
-class Manner(IntEnum):
-    """Results store the number."""
+class UpdatePolicy(IntEnum):
+    """When the Jacobian A is factored anew. Results store the number."""
 
     FROZEN = 0  # one A serves all draws
     MOVING = 1  # A follows the unknowns, at the cost of a factorisation for each solve
@@ -41,10 +41,10 @@ class Manner(IntEnum):
 
 
 @dataclass(frozen=True, eq=False)
-class Anchor:
-    """The equations linearised at the reference: r = offset + matrix @ w."""
+class FactoredJacobian:
+    """The equations linearised at the reference, r = offset + matrix @ w, with the Cholesky factor L."""
 
-    tangent: Tangent
+    tangent: LinearizedRows
 
     @cached_property
     def whitener(self) -> np.ndarray:
@@ -62,6 +62,7 @@ class Anchor:
         return linalg.lapack.dtrtri(upper)[0].T
 
     def white(self, coefficients: np.ndarray, residuals: np.ndarray) -> np.ndarray:
+        """Return inverse(L) (w + A' r)."""
         return (coefficients + residuals @ self.tangent.matrix) @ self.whitener.T
 
     @cached_property
@@ -74,71 +75,78 @@ class Anchor:
         """(unknowns, size)"""
         return self.white(np.zeros(1), self.tangent.by_unknowns.T)
 
-    def linearised(self, white: np.ndarray, unknowns: np.ndarray) -> np.ndarray:
+    def solution(self, white: np.ndarray, unknowns: np.ndarray) -> np.ndarray:
         """L' w under the linearised equations, for the unknowns' latents."""
         return white - self.shift - (unknowns - self.tangent.latent) @ self.shift_by_unknowns
 
 
 @dataclass(frozen=True, eq=False)
 class Solver:
+    """Solves for the coefficients by Anderson acceleration, and by Newton's method where that fails."""
+
     design: Design
     prior: Prior
     reference: Sequence[Jets]
     centre: np.ndarray  # the latents of the reference's unknowns
-    manner: Manner
+    policy: UpdatePolicy
 
     @property
     def moving(self) -> bool:
-        return self.manner == Manner.MOVING
+        return self.policy == UpdatePolicy.MOVING
 
     @cached_property
-    def anchor(self) -> Anchor:
-        return self._anchor_at(self.centre)
+    def factored(self) -> FactoredJacobian:
+        """The Jacobian at the reference."""
+        return self._factored_at(self.centre)
 
-    def anchor_for(self, unknowns: np.ndarray) -> Anchor:
-        return self._anchor_at(unknowns) if self.moving else self.anchor
+    def factored_for(self, unknowns: np.ndarray) -> FactoredJacobian:
+        """Return the Jacobian that serves the unknowns with these latents."""
+        return self._factored_at(unknowns) if self.moving else self.factored
 
-    def _anchor_at(self, unknowns: np.ndarray) -> Anchor:
-        return Anchor(Tangent(self.design, self.reference, self.prior, unknowns))
+    def _factored_at(self, unknowns: np.ndarray) -> FactoredJacobian:
+        return FactoredJacobian(LinearizedRows(self.design, self.reference, self.prior, unknowns))
 
     def solve(self, latents: np.ndarray) -> np.ndarray:
         """Coefficients for latents (count, unknowns + size); NaN where there is no solution."""
         step = 1 if self.moving else _BATCH
         batches = (latents[start : start + step] for start in range(0, len(latents), step))
-        solved = [self.solve_at(self.anchor_for(batch[0, : len(self.centre)]), batch) for batch in batches]
+        solved = [self.solve_at(self.factored_for(batch[0, : len(self.centre)]), batch) for batch in batches]
         return np.vstack([np.empty((0, self.design.size)), *solved])
 
-    def solve_at(self, anchor: Anchor, latents: np.ndarray, *, patient: bool = True) -> np.ndarray:
+    def solve_at(self, factored: FactoredJacobian, latents: np.ndarray, *, patient: bool = True) -> np.ndarray:
+        """Return the coefficients, preconditioned by `factored`. Only a `patient` solve tries Newton's method."""
         unknowns, white = np.split(latents, [len(self.centre)], axis=1)
 
         def residual(points: np.ndarray, rows: np.ndarray) -> np.ndarray:
-            coefficients = points @ anchor.whitener
-            return anchor.white(coefficients, self.design(coefficients, self.prior(unknowns[rows]))) - white[rows]
+            coefficients = points @ factored.whitener
+            return factored.white(coefficients, self.design(coefficients, self.prior(unknowns[rows]))) - white[rows]
 
-        start = anchor.linearised(white, unknowns)
-        if self.manner == Manner.LINEARISED:
-            return start @ anchor.whitener
-        tolerance = _TOLERANCE * (1 + np.linalg.norm(white, axis=1) + 1e-3 * np.linalg.norm(anchor.shift))
+        start = factored.solution(white, unknowns)
+        if self.policy == UpdatePolicy.LINEARISED:
+            return start @ factored.whitener
+        tolerance = _TOLERANCE * (1 + np.linalg.norm(white, axis=1) + 1e-3 * np.linalg.norm(factored.shift))
         points, found = anderson.solve(residual, start, tolerance, _ITERATIONS)
         for row in np.flatnonzero(~found):
-            points[row] = self._newton(anchor, points[row], latents[row], tolerance[row]) if patient else np.nan
-        return points @ anchor.whitener
+            points[row] = self._newton(factored, points[row], latents[row], tolerance[row]) if patient else np.nan
+        return points @ factored.whitener
 
-    def _newton(self, anchor: Anchor, point: np.ndarray, latent: np.ndarray, tolerance: float) -> np.ndarray:
+    def _newton(
+        self, factored: FactoredJacobian, point: np.ndarray, latent: np.ndarray, tolerance: float
+    ) -> np.ndarray:
         """For fields too far from the reference for its factor to serve."""
         unknowns, white = np.split(latent, [len(self.centre)])
 
-        def visit(at: np.ndarray) -> tuple[Tangent, np.ndarray]:
-            coefficients = at @ anchor.whitener
-            tangent = Tangent(self.design, self.design.jets(coefficients), self.prior, unknowns)
-            return tangent, anchor.white(coefficients, tangent.value) - white
+        def visit(at: np.ndarray) -> tuple[LinearizedRows, np.ndarray]:
+            coefficients = at @ factored.whitener
+            tangent = LinearizedRows(self.design, self.design.jets(coefficients), self.prior, unknowns)
+            return tangent, factored.white(coefficients, tangent.value) - white
 
         with np.errstate(all="ignore"):
             tangent, value = visit(point)
             for _ in range(_NEWTON_STEPS if len(point) <= SMALL else _LARGE_NEWTON_STEPS):
                 if not np.linalg.norm(value) > tolerance:
                     break
-                factors = linalg.lu_factor(_jacobian(anchor, tangent), check_finite=False)
+                factors = linalg.lu_factor(_newton_matrix(factored, tangent), check_finite=False)
                 step = linalg.lu_solve(factors, value, check_finite=False)
                 for length in 0.5 ** np.arange(8):
                     tangent, value = visit(point - length * step)
@@ -149,41 +157,43 @@ class Solver:
         return point if np.linalg.norm(value) <= tolerance else np.full_like(point, np.nan)
 
 
-def _jacobian(anchor: Anchor, tangent: Tangent) -> np.ndarray:
+def _newton_matrix(factored: FactoredJacobian, tangent: LinearizedRows) -> np.ndarray:
     """Of the white vector in L' w: the identity at the reference."""
-    change = (tangent.matrix - anchor.tangent.matrix) @ anchor.whitener.T
-    return np.eye(len(anchor.whitener)) + anchor.whitener @ (anchor.tangent.matrix.T @ change)
+    change = (tangent.matrix - factored.tangent.matrix) @ factored.whitener.T
+    return np.eye(len(factored.whitener)) + factored.whitener @ (factored.tangent.matrix.T @ change)
 
 
 @dataclass(frozen=True, eq=False)
-class Sensitivity:
+class ImplicitDerivative:
     """The derivative of one solution's coefficients in its latents, by the implicit function theorem."""
 
     solver: Solver
-    anchor: Anchor
+    factored: FactoredJacobian
     unknowns: np.ndarray
     coefficients: np.ndarray
 
-    def push(self, changes: np.ndarray) -> np.ndarray:
-        anchor, count = self.anchor, len(self.unknowns)
+    def jvp(self, changes: np.ndarray) -> np.ndarray:
+        """Return the changes of the coefficients along changes of the latents."""
+        factored, count = self.factored, len(self.unknowns)
 
         def product(points: np.ndarray) -> np.ndarray:
-            return anchor.white(moved := points @ anchor.whitener, self._tangent.push(moved))
+            return factored.white(moved := points @ factored.whitener, self._tangent.jvp(moved))
 
         white = changes[:, count:] - changes[:, :count] @ self._white_by_unknowns
-        return self._solve(product, white, transposed=False) @ anchor.whitener
+        return self._solve(product, white, transposed=False) @ factored.whitener
 
-    def pull(self, weights: np.ndarray) -> np.ndarray:
-        whitener, matrix = self.anchor.whitener, self.anchor.tangent.matrix
+    def vjp(self, weights: np.ndarray) -> np.ndarray:
+        """Return the gradients of the coefficients' weighted sums, by an adjoint solve."""
+        whitener, matrix = self.factored.whitener, self.factored.tangent.matrix
 
         def product(points: np.ndarray) -> np.ndarray:
-            return ((moved := points @ whitener) + self._tangent.pull(moved @ matrix.T)) @ whitener.T
+            return ((moved := points @ whitener) + self._tangent.vjp(moved @ matrix.T)) @ whitener.T
 
         adjoint = self._solve(product, weights @ whitener.T, transposed=True)
         return np.hstack([-adjoint @ self._white_by_unknowns.T, adjoint])
 
     def _solve(self, product: Product, sides: np.ndarray, *, transposed: bool) -> np.ndarray:
-        if self.solver.manner == Manner.LINEARISED:
+        if self.solver.policy == UpdatePolicy.LINEARISED:
             return sides
         if len(sides) < self.solver.design.size / 20:  # else one factorisation is cheaper
             tolerance = _TOLERANCE * np.linalg.norm(sides, axis=1)
@@ -194,20 +204,20 @@ class Sensitivity:
 
     @cached_property
     def _factors(self) -> tuple[np.ndarray, np.ndarray]:
-        return linalg.lu_factor(_jacobian(self.anchor, self._tangent), check_finite=False)
+        return linalg.lu_factor(_newton_matrix(self.factored, self._tangent), check_finite=False)
 
     @cached_property
-    def _tangent(self) -> Tangent:
-        if self.solver.manner == Manner.LINEARISED:
-            return self.anchor.tangent
+    def _tangent(self) -> LinearizedRows:
+        if self.solver.policy == UpdatePolicy.LINEARISED:
+            return self.factored.tangent
         design = self.solver.design
-        return Tangent(design, design.jets(self.coefficients), self.solver.prior, self.unknowns)
+        return LinearizedRows(design, design.jets(self.coefficients), self.solver.prior, self.unknowns)
 
     @cached_property
     def _white_by_unknowns(self) -> np.ndarray:
-        slopes = self.anchor.white(np.zeros(1), self._tangent.by_unknowns.T)
-        for index, nudge in enumerate(_NUDGE * np.eye(len(self.unknowns)) if self.solver.moving else ()):
-            above, below = (self.solver.anchor_for(self.unknowns + sign * nudge) for sign in (1, -1))
+        slopes = self.factored.white(np.zeros(1), self._tangent.by_unknowns.T)
+        for index, step in enumerate(_DIFFERENCE_STEP * np.eye(len(self.unknowns)) if self.solver.moving else ()):
+            above, below = (self.solver.factored_for(self.unknowns + sign * step) for sign in (1, -1))
             state = self.coefficients, self._tangent.value
-            slopes[index] += (above.white(*state) - below.white(*state)) / (2 * _NUDGE)
+            slopes[index] += (above.white(*state) - below.white(*state)) / (2 * _DIFFERENCE_STEP)
         return slopes

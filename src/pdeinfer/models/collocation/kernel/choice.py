@@ -14,8 +14,14 @@ from pdeinfer.models.collocation.basis.rescaled import Rescaled, Rescaling
 from pdeinfer.models.collocation.basis.scales import Scales
 from pdeinfer.models.collocation.equations.fluxes import in_mixed_form
 from pdeinfer.models.collocation.equations.reference import restored_equations
-from pdeinfer.models.collocation.equations.solved import Solved
-from pdeinfer.models.collocation.kernel.enrichment import Corrected, correction, freed, restored_correction, roughness
+from pdeinfer.models.collocation.equations.solved import SolvedBasis
+from pdeinfer.models.collocation.kernel.enrichment import (
+    EnrichedBasis,
+    correction,
+    enriched,
+    restored_correction,
+    roughness,
+)
 from pdeinfer.models.collocation.kernel.modes import Modes
 from pdeinfer.models.collocation.kernel.stationary import stationary_modes
 from pdeinfer.models.collocation.kernel.stretch import ModeStretch
@@ -23,7 +29,7 @@ from pdeinfer.models.collocation.kernel.wide_limit import wide_limit_modes
 from pdeinfer.models.collocation.layers.architecture import DEFAULT_HIDDEN, Architecture
 from pdeinfer.models.collocation.selection.fitting import Estimate
 from pdeinfer.models.collocation.selection.resolution import Degrees, Family, Task
-from pdeinfer.models.collocation.selection.update_policy import manner_for
+from pdeinfer.models.collocation.selection.update_policy import policy_for
 from pdeinfer.posterior.checks import Check
 from pdeinfer.posterior.likelihood.noise import Noise
 from pdeinfer.problem.settings import ModelSettings
@@ -43,12 +49,12 @@ def build(
     progress: Progress,
     stop: Callable[[], bool],
     engine: str = "auto",
-) -> Direct | Rescaled | Solved:
+) -> Direct | Rescaled | SolvedBasis:
     """Return the kernel model, the same whatever the seed and the engine."""
     task = task_for("kernel", in_mixed_form(statement), settings, noise, progress, stop)
     family = _wide_limit(task) if _kernel(settings) == "network" else _stationary(task)
     unscaled = settings.weights == "standard" and _kernel(settings) == "network"
-    estimate, checks = task.resolved(family, None if unscaled or freed(statement) == "everywhere" else family)
+    estimate, checks = task.resolved(family, None if unscaled or enriched(statement) == "everywhere" else family)
     if not task.statement.equations:
         estimate, checks = _smoother_if_needed(task, estimate, checks)
         basis = cast(Modes, estimate.model.basis)
@@ -56,30 +62,32 @@ def build(
         if not settings.infer:
             return model
         return Rescaled(model, Rescaling.of(statement, settings, ModeStretch.of(basis, "length" in settings.infer)))
-    manner, checks = manner_for(estimate, checks)
-    return replace(estimate.model, manner=manner, fit=estimate.latent, build_checks=checks)
+    policy, checks = policy_for(estimate, checks)
+    return replace(estimate.model, policy=policy, fit=estimate.latent, build_checks=checks)
 
 
 def restore(
     statement: Statement, settings: ModelSettings, state: Mapping[str, np.ndarray]
-) -> Direct | Rescaled | Solved:
+) -> Direct | Rescaled | SolvedBasis:
+    """Return the kernel model whose `state` a result has stored."""
     statement = in_mixed_form(statement)
     basis = Modes.restore(statement, state)
     if settings.infer:
         return Rescaled(Direct.of(statement, basis), Rescaling.of(statement, settings, ModeStretch.restore(state)))
     if not statement.equations:
         return Direct.of(statement, basis)
-    collocation, reference, manner = restored_equations(statement, state)
+    collocation, reference, policy = restored_equations(statement, state)
     added = restored_correction(statement, state)
-    return Solved.of(
-        "kernel", basis if added is None else Corrected(basis, added), collocation, reference, manner=manner
+    return SolvedBasis.of(
+        "kernel", basis if added is None else EnrichedBasis(basis, added), collocation, reference, policy=policy
     )
 
 
 def task_for(
     kind: str, statement: Statement, settings: ModelSettings, noise: Noise, progress: Progress, stop: Callable[[], bool]
 ) -> Task:
-    square = freed(statement) != "nothing" and statement.domain.mesh is None
+    """Return the choice of hyperparameters and basis that is to be made for this problem."""
+    square = enriched(statement) != "nothing" and statement.domain.mesh is None
     return Task(kind, statement, settings, noise, progress, stop, square)
 
 
@@ -94,9 +102,9 @@ def _wide_limit(task: Task) -> Family:
         scaled = None if settings.weights == "standard" else scales
         architecture = Architecture.of(statement, settings.hidden or DEFAULT_HIDDEN, scaled)
         modes = wide_limit_modes(architecture, degrees)
-        if freed(statement) == "nothing":
+        if enriched(statement) == "nothing":
             return modes
-        return Corrected(modes, correction(statement, task.first_scales, architecture.scales, degrees))
+        return EnrichedBasis(modes, correction(statement, task.first_scales, architecture.scales, degrees))
 
     return family
 
@@ -118,7 +126,7 @@ def _stationary(task: Task, margin: float = _ROUGH) -> Family:
     if smoothness <= order:
         raise InputError(f"model.smoothness: derivatives of order {order} need more than {order}, not {smoothness:g}")
     return lambda scales, degrees: stationary_modes(
-        statement.domain, scales, degrees, smoothness, freed(statement), roughness(task.first_scales, scales)
+        statement.domain, scales, degrees, smoothness, enriched(statement), roughness(task.first_scales, scales)
     )
 
 

@@ -1,7 +1,7 @@
 """Where equations determine the fields, the prior must let them.
 
 A smooth prior resists the fronts and layers that equations form, and so favours the unknowns that form none. There
-it is `freed`: polynomial modes with the slowly falling sd of a jump's are added, or its own are raised to that.
+the basis is enriched: polynomial modes with the slowly falling sd of a jump's are added, or its own are raised to that.
 """
 
 from collections.abc import Mapping, Sequence
@@ -13,7 +13,7 @@ import numpy as np
 from pdeinfer.models.collocation.basis.design import Basis, Column
 from pdeinfer.models.collocation.basis.scales import Scales
 from pdeinfer.models.collocation.kernel.modes import Modes
-from pdeinfer.models.collocation.kernel.stationary import Freed, stationary_modes
+from pdeinfer.models.collocation.kernel.stationary import Enriched, stationary_modes
 from pdeinfer.problem.statement import Statement
 from pdeinfer.symbolic.expression import Field
 
@@ -22,8 +22,8 @@ _OPEN_SHARE = 0.3  # of the prior's amplitude: the size of a correction to field
 _PREFIX = "correction_"
 
 
-def freed(statement: Statement) -> Freed:
-    """Goes by the count of equations and conditions."""
+def enriched(statement: Statement) -> Enriched:
+    """Return where the equations determine the fields, going by the count of equations and conditions."""
     equations, count = statement.equations, len(statement.fields)
     if sum(equation.side is None and not equation.initial for equation in equations) < count:
         return "nothing"
@@ -34,12 +34,13 @@ def freed(statement: Statement) -> Freed:
 
 
 def roughness(guessed: Scales, scales: Scales) -> float:
-    """The freed modes keep the size that the data suggest, whatever the evidence makes of the prior's."""
+    """Return the gain that keeps the added modes at the size that the data suggest, whatever the prior's is."""
     return float(max(np.divide(guessed.amplitudes, scales.amplitudes)))
 
 
 def correction(statement: Statement, guessed: Scales, scales: Scales, degrees: Sequence[int]) -> Modes:
-    where = freed(statement)
+    """Return the polynomial modes that are added to a basis."""
+    where = enriched(statement)
     modes = stationary_modes(statement.domain, scales, degrees, _SMOOTHNESS, where, roughness(guessed, scales))
     factors = modes.mixing.reshape(degrees) * (_OPEN_SHARE if where == "nothing" else 1.0)
     if where == "after the start":
@@ -48,7 +49,7 @@ def correction(statement: Statement, guessed: Scales, scales: Scales, degrees: S
 
 
 @dataclass(frozen=True, eq=False)
-class Corrected:
+class EnrichedBasis:
     """Each field is a draw of `prior` plus a correction, on the same scales."""
 
     prior: Basis
@@ -71,5 +72,6 @@ class Corrected:
 
 
 def restored_correction(statement: Statement, state: Mapping[str, np.ndarray]) -> Modes | None:
+    """Return the added modes that `state` holds, if any."""
     own = {name.removeprefix(_PREFIX): array for name, array in state.items() if name.startswith(_PREFIX)}
     return Modes.restore(statement, own) if own else None

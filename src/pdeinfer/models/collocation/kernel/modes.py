@@ -52,11 +52,14 @@ def cardinal(count: int, periodic: bool, reach: float = 1.0) -> Line:
 
 
 def frequencies(terms: int, period: float) -> np.ndarray:
+    """Return the angular frequencies of 1, cos, sin, cos, sin, ..."""
     return 2 * np.pi / period * ((np.arange(terms) + 1) // 2)
 
 
 @dataclass(frozen=True, eq=False)
 class Modes:
+    """A basis of combinations of products, each of one function from every line."""
+
     domain: Domain
     scales: Scales
     lines: tuple[Line, ...]
@@ -103,5 +106,6 @@ class Modes:
 
     @staticmethod
     def restore(statement: Statement, state: Mapping[str, np.ndarray]) -> "Modes":
+        """Return the basis that `state` holds."""
         lines = tuple(Line(state[f"line_{index}"], period) for index, period in enumerate(state["periods"].tolist()))
         return Modes(statement.domain, Scales.restore(statement, state), lines, state["mixing"], {})

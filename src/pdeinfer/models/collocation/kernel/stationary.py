@@ -15,7 +15,7 @@ from pdeinfer.problem.statement import Domain
 _MARGIN = 7.0  # in length scales, between the interval and its next periodic image
 
 
-type Freed = Literal["nothing", "after the start", "everywhere"]
+type Enriched = Literal["nothing", "after the start", "everywhere"]
 
 
 def stationary_modes(
@@ -23,28 +23,28 @@ def stationary_modes(
     scales: Scales,
     degrees: Sequence[int],
     smoothness: float,
-    freed: Freed = "nothing",
+    enriched: Enriched = "nothing",
     roughness: float = 1.0,
 ) -> Modes:
     """An infinite `smoothness` is the squared exponential.
 
-    Of the modes that are `freed`, the n-th along an axis has an sd of at least `roughness` / n amplitudes.
+    Of the modes that are `enriched`, the n-th along an axis has an sd of at least `roughness` / n amplitudes.
     """
     lines = [
-        _line(count, length, smoothness, axis.periodic, freed != "nothing" or (axis.name == "t" and smoothness >= 3))
+        _line(count, length, smoothness, axis.periodic, enriched != "nothing" or (axis.name == "t" and smoothness >= 3))
         for axis, count, length in zip(domain.axes, degrees, scales.lengths, strict=True)
     ]
     factors = np.ones(degrees)
-    if freed == "after the start":
+    if enriched == "after the start":
         lines[-1] = _split_at_start(lines[-1])
-    if freed != "nothing":
+    if enriched != "nothing":
         ratios = [1 / (1 + np.arange(count)) / _sizes(line) for line, count in zip(lines, degrees, strict=True)]
         factors = np.maximum(roughness * reduce(np.multiply.outer, ratios), 1.0)
-        factors[..., 0] = 1.0 if freed == "after the start" else factors[..., 0]
+        factors[..., 0] = 1.0 if enriched == "after the start" else factors[..., 0]
     kernel = (
         {"kernel": "squared-exponential"} if np.isinf(smoothness) else {"kernel": "matern", "smoothness": smoothness}
     )
-    kernel |= {} if freed == "nothing" else {"roughened": freed}
+    kernel |= {} if enriched == "nothing" else {"roughened": enriched}
     return Modes(domain, scales, tuple(lines), factors.ravel(), kernel | scales.describe(domain))
 
 

@@ -21,11 +21,14 @@ _MOST_LOST = 0.01
 
 
 class ModeStretch(PyTree):
+    """The kernel's covariance at other hyperparameters, tabulated over the length scale."""
+
     roots: tuple[Array, ...]  # by axis, (knots, modes, modes): the symmetric root of the coefficients' covariance
     lost: Array  # (axes, knots): the share of the prior's variance that the modes cannot hold
 
     @staticmethod
     def of(basis: Modes, lengths: bool) -> "ModeStretch":
+        """Return the stretch of the amplitudes and, if asked, of the `lengths`."""
         if not lengths:
             return ModeStretch((), np.zeros((0, len(_KNOTS))))
         if basis.mixing.ndim > 1:

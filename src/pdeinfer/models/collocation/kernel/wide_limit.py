@@ -31,6 +31,7 @@ def wide_limit_modes(architecture: Architecture, degrees: Sequence[int]) -> Mode
 
 
 def covariance(architecture: Architecture, points: np.ndarray) -> np.ndarray:
+    """Return the neural network Gaussian process (NNGP) kernel between `points`."""
     layers, inputs = architecture.layers, architecture.inputs(points, [()])[()]
     kernel = layers.weight_sd[0] ** 2 * inputs @ inputs.T + layers.bias_sd[0] ** 2
     for width, weight_sd, bias_sd in zip(layers.widths[1:], layers.weight_sd[1:], layers.bias_sd[1:], strict=True):

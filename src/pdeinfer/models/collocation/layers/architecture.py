@@ -32,6 +32,7 @@ class Layers(PyTree):
 
     @property
     def sizes(self) -> list[int]:
+        """The number of weights and biases in each hidden layer."""
         return [(before + 1) * after for before, after in itertools.pairwise(self.widths)]
 
     def features(self, hidden: Array, jet: Jet, orders: Sequence[Order]) -> dict[Order, Array]:
@@ -55,6 +56,8 @@ class Layers(PyTree):
 
 @dataclass(frozen=True, eq=False)
 class Architecture:
+    """A network's layers, the scaling of its inputs and the hyperparameters of its prior."""
+
     domain: Domain
     scales: Scales
     layers: Layers
@@ -73,14 +76,15 @@ class Architecture:
         if scales is None:
             names, ones = tuple(field.name for field in statement.fields), np.ones(len(widths))
             plain = Scales(names, (0.0,) * len(names), (1.0,) * len(names), tuple((1 / half_widths(domain)).tolist()))
-            return Architecture(domain, plain, Layers(ones, ones, widths), 0.0 * periodic, np.ones(len(periodic)), True)
+            layers = Layers(weight_sd=ones, bias_sd=ones, widths=widths)
+            return Architecture(domain, plain, layers, shift=0.0 * periodic, gain=np.ones(len(periodic)), standard=True)
         steepness = 1 / np.array(scales.lengths)
         gain = steepness / np.where(periodic, np.pi, half_widths(domain))
         # The first biases spread the units' steep parts over the whole domain.
         first_bias = np.sqrt(np.sum(np.where(periodic, 0, steepness**2)) / 2 + _BIAS**2)
         weight_sd = np.array([1.0, *(_HIDDEN_GAIN / np.sqrt(hidden[:-1])), _OUTPUT_GAIN / np.sqrt(hidden[-1])])
         layers = Layers(weight_sd, np.array([first_bias] + [_BIAS] * len(hidden)), widths)
-        return Architecture(domain, scales, layers, centres(domain), gain, False)
+        return Architecture(domain, scales, layers, shift=centres(domain), gain=gain, standard=False)
 
     @property
     def hidden_size(self) -> int:
@@ -127,6 +131,7 @@ class Architecture:
 
     @staticmethod
     def restore(statement: Statement, state: Mapping[str, np.ndarray]) -> "Architecture":
+        """Return the architecture that `state` holds."""
         layers = Layers(state["weight_sd"], state["bias_sd"], tuple(state["widths"].tolist()))
         inputs = state["input_shift"], state["input_gain"], bool(state["standard"])
         return Architecture(statement.domain, Scales.restore(statement, state), layers, *inputs)
@@ -144,6 +149,7 @@ class Features:
 
     @staticmethod
     def typical(architecture: Architecture, draws: int = 1) -> "Features":
+        """Return the features of the same few draws of the hidden weights each time."""
         return Features(architecture, np.random.default_rng(0).standard_normal((draws, architecture.hidden_size)))
 
     @property

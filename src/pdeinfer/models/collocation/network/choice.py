@@ -11,17 +11,17 @@ from pdeinfer.models.collocation.basis.rescaled import Rescaling
 from pdeinfer.models.collocation.basis.scales import Scales, guess
 from pdeinfer.models.collocation.equations.fluxes import in_mixed_form
 from pdeinfer.models.collocation.equations.reference import restored_equations
-from pdeinfer.models.collocation.equations.solved import Solved
-from pdeinfer.models.collocation.equations.solver import Manner
+from pdeinfer.models.collocation.equations.solved import SolvedBasis
+from pdeinfer.models.collocation.equations.solver import UpdatePolicy
 from pdeinfer.models.collocation.kernel.choice import task_for
-from pdeinfer.models.collocation.kernel.enrichment import Corrected, correction, freed, restored_correction
+from pdeinfer.models.collocation.kernel.enrichment import EnrichedBasis, correction, enriched, restored_correction
 from pdeinfer.models.collocation.layers.architecture import DEFAULT_HIDDEN, Architecture, Features
 from pdeinfer.models.collocation.network.free import Network
 from pdeinfer.models.collocation.network.solving import HELD, SolvingNetwork, corrected
 from pdeinfer.models.collocation.network.stretch import RescaledNetwork, WeightStretch
 from pdeinfer.models.collocation.network.trained import Trained
 from pdeinfer.models.collocation.selection.resolution import Degrees, Family, Task
-from pdeinfer.models.collocation.selection.update_policy import manner_for
+from pdeinfer.models.collocation.selection.update_policy import policy_for
 from pdeinfer.posterior.likelihood.noise import Noise
 from pdeinfer.problem.settings import ModelSettings
 from pdeinfer.problem.statement import Statement
@@ -39,7 +39,7 @@ def build(
     progress: Progress,
     stop: Callable[[], bool],
     engine: str = "auto",
-) -> Network | RescaledNetwork | SolvingNetwork | Solved | Trained:
+) -> Network | RescaledNetwork | SolvingNetwork | SolvedBasis | Trained:
     """Return the network, the same whatever the seed. The `engine` decides only how it meets exact equations."""
     statement, hidden = in_mixed_form(statement), settings.hidden or DEFAULT_HIDDEN
     if statement.equations and engine not in _SOLVING_ENGINES:
@@ -50,12 +50,12 @@ def build(
     standard = Architecture.of(statement, hidden, None)  # also refuses a size past the limit at once
     tuning = None if settings.weights == "standard" else _family(task, (*hidden[:-1], _TUNING_WIDTH))
     if statement.equations:
-        estimate, checks = task.resolved(_family(task, hidden), None if freed(statement) == "everywhere" else tuning)
-        model, basis = estimate.model, cast(Corrected, estimate.model.basis)
+        estimate, checks = task.resolved(_family(task, hidden), None if enriched(statement) == "everywhere" else tuning)
+        model, basis = estimate.model, cast(EnrichedBasis, estimate.model.basis)
         architecture = standard if tuning is None else Architecture.of(statement, hidden, basis.correction.scales)
-        manner, checks = manner_for(estimate, checks)
-        network = SolvingNetwork(architecture, basis.correction, model.collocation, model.reference, manner, checks)
-        if manner == Manner.LINEARISED:  # which is never trusted
+        policy, checks = policy_for(estimate, checks)
+        network = SolvingNetwork(architecture, basis.correction, model.collocation, model.reference, policy, checks)
+        if policy == UpdatePolicy.LINEARISED:  # which is never trusted
             return replace(network.with_hidden_held(), fit=estimate.latent)
         return network
     if tuning is None:
@@ -69,7 +69,7 @@ def build(
 
 def restore(
     statement: Statement, settings: ModelSettings, state: Mapping[str, np.ndarray]
-) -> Network | RescaledNetwork | SolvingNetwork | Solved | Trained:
+) -> Network | RescaledNetwork | SolvingNetwork | SolvedBasis | Trained:
     """Return the network whose `state` a result has stored."""
     statement = in_mixed_form(statement)
     architecture = Architecture.restore(statement, state)

@@ -10,7 +10,7 @@ import numpy as np
 from pdeinfer.models.collocation.basis.sites import table_sites
 from pdeinfer.models.collocation.layers.architecture import Architecture
 from pdeinfer.models.collocation.network.free import Network, Rows
-from pdeinfer.models.collocation.network.training import Equations
+from pdeinfer.models.collocation.network.training import SampledEquations
 from pdeinfer.posterior.adam import Adam
 from pdeinfer.posterior.likelihood.noise import Noise
 from pdeinfer.posterior.model import Array
@@ -49,8 +49,10 @@ def training(posterior: Posterior, rate: float, steps: int, rng: np.random.Gener
     """Adam's path, as batches of latent vectors, each with its own dropped units set to zero."""
     network = cast(Network, posterior.model)
     statement = network.statement
-    architecture, equations = network.origin.content.architecture, Equations(statement, network)
-    sites, weight = [*table_sites(statement, statement.tables), *equations.sites(rng)], np.zeros(0)
+    architecture = network.origin.content.architecture
+    equations = SampledEquations(network)
+    sites = [*table_sites(statement, statement.tables), *equations.sites(rng)]
+    weight = np.zeros(0)
     if statement.equations:
         weight = np.repeat(1 / (_TOLERANCE * equations.prior_sizes), equations.lengths)
     units, source, start = (

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree import static
+from jax.tree_util import Partial
 
 from pdeinfer.models.collocation.basis.design import Design
 from pdeinfer.models.collocation.basis.direct import Direct, Linear
@@ -30,7 +31,7 @@ from pdeinfer.posterior.model import (
     Traits,
 )
 from pdeinfer.posterior.prior.prior import Prior
-from pdeinfer.posterior.pytree import PyTree
+from pdeinfer.posterior.pytree import PyTree, traced_jvp, traced_vjp
 from pdeinfer.problem.statement import Statement
 
 _BLOCK = 100  # draws in one call of the compiled evaluation
@@ -40,7 +41,7 @@ _TILE, _MOST_TILED = 104, 5000  # points; the output grid in 1D fills one tile, 
 _POOLED = 1000  # coefficients of the widened model
 
 
-class _Patch(PyTree):
+class _Batch(PyTree):
     """Sites that go through the network together."""
 
     inputs: Jet
@@ -51,7 +52,7 @@ class _Patch(PyTree):
 class Rows(PyTree):
     """The values of sites' expressions as a function of the latents."""
 
-    patches: tuple[_Patch, ...]
+    batches: tuple[_Batch, ...]
     layers: Layers
     means: Array
     amplitudes: Array
@@ -60,20 +61,23 @@ class Rows(PyTree):
 
     @staticmethod
     def of(architecture: Architecture, prior: Prior, sites: Sequence[Site]) -> "Rows":
-        patches = tuple(_patch(architecture, group) for group in _grouped(sites))
+        """Return the rows of `sites` on this network."""
+        batches = tuple(_batch(architecture, group) for group in _grouped(sites))
         scales = architecture.scales
         arrays = np.array(scales.means), np.array(scales.amplitudes)
-        return Rows(patches, architecture.layers, *arrays, prior, scales.fields)
+        return Rows(batches, architecture.layers, *arrays, prior, scales.fields)
 
     @property
     def inner(self) -> int:
+        """Where the latents of the hidden layers begin."""
         return self.prior.size + len(self.fields) * (self.layers.widths[-1] + 1)
 
     def given(self, hidden: Array) -> Linear:
+        """Return the linear model of the output layer, given the `hidden` weights."""
         sites, columns = [], []
-        for patch in self.patches:
-            features, start = self.layers.features(hidden, patch.inputs, patch.orders), 0
-            for site in patch.sites:
+        for batch in self.batches:
+            features, start = self.layers.features(hidden, batch.inputs, batch.orders), 0
+            for site in batch.sites:
                 own = {field.axes: features[field.axes][start : start + len(site.points)] for field in site.fields}
                 columns.append(shared_columns(self.fields, self.means, self.amplitudes, own, site.fields))
                 sites.append(site)
@@ -81,11 +85,12 @@ class Rows(PyTree):
         return Linear(Design(tuple(sites), tuple(columns), self.inner - self.prior.size), self.prior)
 
     def forward(self, latent: Array) -> Array:
+        """Return the rows for one latent vector, traceably."""
         return self.given(latent[self.inner :]).forward(latent[: self.inner])
 
     def many(self, latents: np.ndarray) -> np.ndarray:
         """Single precision marks a sampler's draws, which come again and again in batches too small to count."""
-        rows = sum(site.rows for patch in self.patches for site in patch.sites)
+        rows = sum(site.rows for batch in self.batches for site in batch.sites)
         if latents.dtype != np.float32 and len(latents) * (rows * self.layers.widths[-1] + _A_CALL) < _WORTH_COMPILING:
             return np.array([self.forward(latent) for latent in latents]).reshape(len(latents), rows)
         blocks = [latents[start : start + _BLOCK] for start in range(0, len(latents), _BLOCK)]
@@ -93,10 +98,11 @@ class Rows(PyTree):
         return np.vstack([np.asarray(_block(self, block, count))[:count] for block, count in padded])
 
     def linearize(self, latent: np.ndarray) -> Linearization:
+        forward = Partial(Rows.forward, self)
         return Linearization(
             self.forward(latent),
-            lambda changes: np.asarray(_push(self, latent, changes)),
-            lambda weights: np.asarray(_pull(self, latent, weights)),
+            lambda changes: np.asarray(traced_jvp(forward, latent, changes)),
+            lambda weights: np.asarray(traced_vjp(forward, latent, weights)),
             lambda: np.asarray(_jacobian(self, latent)),
         )
 
@@ -115,7 +121,7 @@ def _orders(sites: Sequence[Site]) -> tuple[Order, ...]:
 
 
 def _grouped(sites: Sequence[Site]) -> list[list[Site]]:
-    """Neighbours share a patch unless that would take many derivatives where none is needed."""
+    """Neighbours share a batch unless that would take many derivatives where none is needed."""
 
     def work(group: Sequence[Site]) -> int:
         return len(_orders(group)) * sum(len(site.points) for site in group)
@@ -129,48 +135,38 @@ def _grouped(sites: Sequence[Site]) -> list[list[Site]]:
     return groups
 
 
-def _patch(architecture: Architecture, sites: Sequence[Site]) -> _Patch:
+def _batch(architecture: Architecture, sites: Sequence[Site]) -> _Batch:
     points = np.vstack([site.points for site in sites])
-    return _Patch(architecture.inputs(points, _orders(sites)), tuple(sites), _orders(sites))
+    return _Batch(architecture.inputs(points, _orders(sites)), tuple(sites), _orders(sites))
 
 
 @jax.jit
 def _block(rows: Rows, latents: Array, count: Array) -> Array:
     rows = jax.tree.map(lambda leaf: leaf.astype(latents.dtype), rows)
-    width = sum(site.rows for patch in rows.patches for site in patch.sites)
+    width = sum(site.rows for batch in rows.batches for site in batch.sites)
     empty = jnp.zeros((len(latents), width), latents.dtype)
     return jax.lax.fori_loop(0, count, lambda row, values: values.at[row].set(rows.forward(latents[row])), empty)
-
-
-@jax.jit
-def _push(rows: Rows, latent: Array, changes: Array) -> Array:
-    return jax.vmap(lambda change: jax.jvp(rows.forward, (latent,), (change,))[1])(changes)
-
-
-@jax.jit
-def _pull(rows: Rows, latent: Array, weights: Array) -> Array:
-    return jax.vmap(jax.vjp(rows.forward, latent)[1])(weights)[0]
 
 
 @jax.jit
 def _jacobian(rows: Rows, latent: Array) -> Array:
     """Point by point, which is linear in the number of rows where pulling back each row through all is quadratic."""
     blocks = [jnp.zeros((0, len(latent)))]
-    for patch in rows.patches:
+    for batch in rows.batches:
         start = 0
-        for site in patch.sites:
+        for site in batch.sites:
             orders, span = _orders([site]), slice(start, start + len(site.points))
             inputs = {
                 order: jnp.broadcast_to(
                     values if len(values) == 1 else values[span], (len(site.points), values.shape[1])
                 )
-                for order, values in patch.inputs.items()
+                for order, values in batch.inputs.items()
                 if order in orders
             }
-            alone = _Patch(inputs, (replace(site, weights=None),), orders)
+            alone = _Batch(inputs, (replace(site, weights=None),), orders)
 
-            def at_point(point: _Patch) -> Array:
-                one = replace(rows, patches=(jax.tree.map(lambda leaf: leaf[None], point),))
+            def at_point(point: _Batch) -> Array:
+                one = replace(rows, batches=(jax.tree.map(lambda leaf: leaf[None], point),))
                 return jax.jacrev(one.forward)(latent)
 
             block = jax.vmap(at_point, out_axes=1)(alone)
@@ -179,7 +175,7 @@ def _jacobian(rows: Rows, latent: Array) -> Array:
     return jnp.concatenate(blocks)
 
 
-class _Origin(NamedTuple):
+class _Parts(NamedTuple):
     reader: Reader
     architecture: Architecture
 
@@ -188,13 +184,14 @@ class Network(PyTree, ForwardModel):
     """A tanh network whose weights are the latents."""
 
     rows: Rows
-    origin: Host[_Origin] = static()
+    origin: Host[_Parts] = static()
     held = 0
 
     @staticmethod
     def of(statement: Statement, architecture: Architecture) -> "Network":
+        """Return the network of the fitted rows."""
         rows = Rows.of(architecture, prior_of(statement), table_sites(statement, statement.tables))
-        return Network(rows, Host(_Origin(Reader(statement), architecture)))
+        return Network(rows, Host(_Parts(Reader(statement), architecture)))
 
     @cached_property
     def prior(self) -> Prior:
@@ -252,7 +249,7 @@ class Network(PyTree, ForwardModel):
             return [(site, [Rows.of(architecture, self.prior, [tile]) for tile in _tiles(site)]) for site in sites]
 
         def read(site: Site, tiles: list[Rows]) -> np.ndarray:
-            shape = len(latents), len(site.expressions), len(tiles[0].patches[0].sites[0].points)
+            shape = len(latents), len(site.expressions), len(tiles[0].batches[0].sites[0].points)
             values = [replace(rows, prior=changed).many(latents).reshape(shape) for rows in tiles]
             return np.concatenate(values, axis=2)[..., : len(site.points)].reshape(len(latents), site.rows)
 

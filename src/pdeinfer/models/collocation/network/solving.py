@@ -20,9 +20,9 @@ from pdeinfer.models.collocation.basis.sites import prior_of
 from pdeinfer.models.collocation.equations.points import Collocation
 from pdeinfer.models.collocation.equations.reference import Reference, equations_state
 from pdeinfer.models.collocation.equations.residuals import residual_check
-from pdeinfer.models.collocation.equations.solved import Solved
-from pdeinfer.models.collocation.equations.solver import Manner
-from pdeinfer.models.collocation.kernel.enrichment import Corrected
+from pdeinfer.models.collocation.equations.solved import SolvedBasis
+from pdeinfer.models.collocation.equations.solver import UpdatePolicy
+from pdeinfer.models.collocation.kernel.enrichment import EnrichedBasis
 from pdeinfer.models.collocation.kernel.modes import Modes, cardinal
 from pdeinfer.models.collocation.layers.architecture import Architecture, Features
 from pdeinfer.posterior.checks import Check
@@ -34,19 +34,19 @@ HELD = "hidden_weights_held"
 _KEPT_BYTES = 500_000_000  # of models for recent hidden weights, each with its matrices and factor
 
 
-def corrected(features: Features, correction: Modes, square: bool) -> Corrected:
+def corrected(features: Features, correction: Modes, square: bool) -> EnrichedBasis:
     """Under square collocation the network enters through its interpolant: finer detail would escape the equations."""
     if not square:
-        return Corrected(features, correction)
+        return EnrichedBasis(features, correction)
     domain, degrees = correction.domain, [line.coefficients.shape[1] for line in correction.lines]
     (values,) = features.columns(quadrature(domain, degrees)[0], [Field(correction.scales.fields[0])])
     lines = tuple(cardinal(count, axis.periodic) for axis, count in zip(domain.axes, degrees, strict=True))
-    return Corrected(Modes(domain, correction.scales, lines, values.matrix, features.describe()), correction)
+    return EnrichedBasis(Modes(domain, correction.scales, lines, values.matrix, features.describe()), correction)
 
 
 @dataclass(frozen=True, eq=False)
-class _Held(Corrected):
-    network: Corrected  # without weights
+class _Held(EnrichedBasis):
+    network: EnrichedBasis  # without weights
 
     def describe(self) -> dict[str, Any]:
         return self.network.describe() | {"hidden weights": "held at one draw of their prior"}
@@ -63,9 +63,9 @@ class SolvingNetwork(ForwardModel):
     correction: Modes
     collocation: Collocation
     reference: Reference
-    manner: Manner
+    policy: UpdatePolicy
     build_checks: Sequence[Check] = ()
-    _recent: OrderedDict[bytes, Solved] = field(default_factory=OrderedDict, init=False)
+    _recent: OrderedDict[bytes, SolvedBasis] = field(default_factory=OrderedDict, init=False)
     _solved: dict[bytes, np.ndarray] = field(default_factory=dict, init=False)
 
     kind = "network"
@@ -88,13 +88,13 @@ class SolvingNetwork(ForwardModel):
     def layers(self) -> tuple[slice, ...]:
         return slice(0, self.inner), slice(self.inner, self.size)
 
-    def given(self, outer: np.ndarray) -> Solved:
+    def given(self, outer: np.ndarray) -> SolvedBasis:
         outer = np.asarray(outer, float)
         with self._lock:
             model = self._recent.pop(outer.tobytes(), None)
         if model is None:
             basis = self._basis(outer)
-            model = Solved.of(self.kind, basis, self.collocation, self.reference, manner=self.manner)
+            model = SolvedBasis.of(self.kind, basis, self.collocation, self.reference, policy=self.policy)
         matrices = sum(len(site.points) * len(site.fields) + site.rows for site in self.collocation.sites) + self.inner
         with self._lock:
             self._recent[outer.tobytes()] = model
@@ -102,20 +102,20 @@ class SolvingNetwork(ForwardModel):
                 self._recent.popitem(last=False)
         return model
 
-    def with_hidden_held(self) -> Solved:
+    def with_hidden_held(self) -> SolvedBasis:
         """At one draw of their prior, for a basis so large that each new draw would take seconds."""
         basis = self._basis(Features.typical(self.architecture).hidden[0])
         held = _Held(basis.prior, basis.correction, self._unweighted)
-        return Solved.of(
-            self.kind, held, self.collocation, self.reference, manner=self.manner, build_checks=self.build_checks
+        return SolvedBasis.of(
+            self.kind, held, self.collocation, self.reference, policy=self.policy, build_checks=self.build_checks
         )
 
-    def _basis(self, outer: np.ndarray) -> Corrected:
+    def _basis(self, outer: np.ndarray) -> EnrichedBasis:
         return corrected(Features(self.architecture, outer), self.correction, self.collocation.square)
 
     @property
-    def _unweighted(self) -> Corrected:
-        return Corrected(Features(self.architecture, np.zeros(0)), self.correction)
+    def _unweighted(self) -> EnrichedBasis:
+        return EnrichedBasis(Features(self.architecture, np.zeros(0)), self.correction)
 
     @property
     def traits(self) -> Traits:
@@ -159,4 +159,4 @@ class SolvingNetwork(ForwardModel):
         return self._unweighted.describe() | self.collocation.describe()
 
     def state(self) -> dict[str, np.ndarray]:
-        return self._unweighted.state() | equations_state(self.collocation, self.reference, self.manner)
+        return self._unweighted.state() | equations_state(self.collocation, self.reference, self.policy)

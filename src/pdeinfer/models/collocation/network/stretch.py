@@ -14,6 +14,8 @@ from pdeinfer.posterior.pytree import PyTree
 
 
 class WeightStretch(PyTree):
+    """Scales the output layer by the amplitudes, and the first layer by the inverse lengths."""
+
     axis_of_input: Array  # (inputs, axes), ones and zeros: a periodic axis has two inputs
     widths: tuple[int, ...] = static()
 
@@ -39,9 +41,11 @@ class WeightStretch(PyTree):
 
 
 class RescaledNetwork(Rescaled):
+    """A network whose hyperparameters are sampled too."""
+
     @property
     def held(self) -> int:
-        return len(self.rescaling.to_lengths)
+        return self.prior.scalars.size
 
     @property
     def inner(self) -> int:
@@ -50,7 +54,7 @@ class RescaledNetwork(Rescaled):
     @property
     def layers(self) -> tuple[slice, ...]:
         """The factors act on whole layers, which makes them far stiffer than a weight."""
-        ends = sorted({*range(self.prior.scalars.size + 1), self.held, self.inner})
+        ends = [*range(self.held + 1), self.inner]
         return *map(slice, ends, ends[1:]), *self.fixed.layers[1:]
 
     def widened(self) -> None:

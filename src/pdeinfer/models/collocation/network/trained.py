@@ -14,7 +14,7 @@ from scipy import linalg
 
 from pdeinfer.errors import InputError
 from pdeinfer.models.collocation.network.free import Network
-from pdeinfer.models.collocation.network.training import Conditioned, Training
+from pdeinfer.models.collocation.network.training import Conditioned, NetworkTraining
 from pdeinfer.posterior.checks import Check
 from pdeinfer.posterior.likelihood.noise import Noise
 from pdeinfer.posterior.linearised import Linearised
@@ -44,13 +44,14 @@ class Trained(ForwardModel):
             raise InputError(
                 f"model.hidden: {weights:,} weights is above the limit of {MOST_WEIGHTS:,} for training on equations"
             )
-        training = Training(network.statement, network, noise)
+        training = NetworkTraining(network, noise)
         training.run(progress, stop)
         misses = training.tolerances / training.equations.prior_sizes
         return Trained(network, training.latent, *training.conditioned(), misses=misses)
 
     @staticmethod
     def restore(network: Network, state: Mapping[str, np.ndarray]) -> "Trained":
+        """Return the trained network that `state` holds."""
         return Trained(network, *(state[f"trained_{name}"] for name in _ARRAYS))
 
     @cached_property

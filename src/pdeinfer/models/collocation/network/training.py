@@ -25,7 +25,7 @@ from pdeinfer.posterior.likelihood.noise import Noise
 from pdeinfer.posterior.model import observables_of
 from pdeinfer.posterior.posterior import Posterior
 from pdeinfer.problem.measurements import subset
-from pdeinfer.problem.statement import Equation, Side, Statement
+from pdeinfer.problem.statement import Equation, Side
 from pdeinfer.progress import Progress
 from pdeinfer.symbolic.algebra import subtract
 
@@ -38,31 +38,33 @@ _MUTE = 0.3  # of that term: the tolerance above which the unknowns wait
 
 
 @dataclass(frozen=True, eq=False)
-class Equations:
+class SampledEquations:
     """The residuals of the exact equations at random points."""
 
-    statement: Statement
     network: Network
 
     @cached_property
     def _groups(self) -> list[tuple[list[Equation], np.ndarray, np.ndarray]]:
         """The equations that hold at the same places, with points to draw from and their shares."""
         places: dict[tuple[Side | None, bool], list[Equation]] = {}
-        for equation in self.statement.equations:
+        for equation in self.network.statement.equations:
             places.setdefault((equation.side, equation.initial), []).append(equation)
-        domain = self.statement.domain
+        domain = self.network.statement.domain
         counts = [min(400, round(5e4 ** (1 / len(domain.axes))))] * len(domain.axes)
         return [(group, *quadrature(domain, counts, *place)) for place, group in places.items()]
 
     def sites(self, rng: np.random.Generator, points: int = _POINTS) -> list[Site]:
+        """Return the residuals at a new draw of collocation points."""
         sites = []
         for group, candidates, shares in self._groups:
             count = min(len(candidates), points // 4 if group[0].side or group[0].initial else points)
             chosen = candidates[rng.choice(len(candidates), count, replace=False, p=shares / shares.sum())]
-            sites.append(Site.of(self.statement, [subtract(e.left, e.right) for e in group], chosen, group[0].side))
+            residuals = [subtract(each.left, each.right) for each in group]
+            sites.append(Site.of(self.network.statement, residuals, chosen, group[0].side))
         return sites
 
     def rows(self, sites: list[Site]) -> Rows:
+        """Return these sites as a function of the latents."""
         return Rows.of(self.network.origin.content.architecture, self.network.prior, sites)
 
     @cached_property
@@ -85,6 +87,7 @@ class Equations:
 
     @cached_property
     def prior_sizes(self) -> np.ndarray:
+        """The root mean square of each equation's residual under the prior."""
         rng = np.random.default_rng(0)
         rows, draws = self.rows(self.sites(rng)), rng.standard_normal((4, self.network.size))
         draws[:, : self.network.prior.size] *= 0.3
@@ -106,27 +109,34 @@ class Conditioned(NamedTuple):
         return np.hstack([by_unknowns + by_weights @ self.by_unknowns, by_white])
 
 
-class Training:
-    def __init__(self, statement: Statement, network: Network, noise: Noise) -> None:
-        self.statement, self.network, self.noise = statement, network, noise
-        self.equations, self.rng = Equations(statement, network), np.random.default_rng(0)
+class NetworkTraining:
+    """The state of the training: the weights, the noise and the tolerance of each equation."""
+
+    def __init__(self, network: Network, noise: Noise) -> None:
+        self.statement = network.statement
+        self.network = network
+        self.noise = noise
+        self.equations = SampledEquations(network)
+        self.rng = np.random.default_rng(0)
         self.first = 0.6 * self.rng.standard_normal(network.size)
         self.first[: network.inner] *= 0.1
         self.latent, self.noise_latent = self.first, np.zeros(noise.size)
         # The data lead at first, however few they are.
         lead = np.clip(np.sqrt(network.size / max(len(noise.observed), 1)), 1.0, 10.0)
         self.tolerances = lead * self.equations.prior_sizes
-        self.stages, self.damping = 0, 0.0
+        self.stages = 0
+        self.damping = 0.0
         self.chunks: list[Rows] = []  # the equations at the points of the last stage
 
     def run(self, progress: Progress, stop: Callable[[], bool]) -> None:
+        """Train in stages, until the misses of data and equations settle."""
         for rows_a_weight, most in _LEVELS:
             rows = rows_a_weight * max(self.network.size, 500)
-            data, height = self._data(rows), np.inf
+            data, log_miss = self._data(rows), np.inf
             for stage in range(most):
                 progress("training the network", self.stages / sum(count for _, count in _LEVELS))
-                before, height = height, self._stage(data, rows, stop, patient=rows_a_weight == 1)
-                if stage > 1 and abs(before - height) < 0.03:
+                before, log_miss = log_miss, self._stage(data, rows, stop, patient=rows_a_weight == 1)
+                if stage > 1 and abs(before - log_miss) < 0.03:
                     break
 
     def conditioned(self) -> Conditioned:
@@ -217,7 +227,9 @@ class Training:
             raise InferenceError(
                 "the equations or the observed expressions are not finite on the network; set model.mean"
             )
-        self.latent, self.damping, self.stages = np.append(unknowns, found.latent), found.damping, self.stages + 1
+        self.latent = np.append(unknowns, found.latent)
+        self.damping = found.damping
+        self.stages += 1
         return float(np.log(max(unexplained, 1e-9)) + np.log(self.tolerances).mean())
 
     def _fit_noise(self, data: Posterior) -> tuple[float, float]:

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from pdeinfer.errors import InferenceError
-from pdeinfer.models.collocation.basis.design import Basis, Design, Tangent, narrowed
+from pdeinfer.models.collocation.basis.design import Basis, Design, LinearizedRows, narrowed
 from pdeinfer.models.collocation.basis.scales import rms
 from pdeinfer.models.collocation.basis.sites import Jets, Site
 from pdeinfer.models.collocation.equations.points import Collocation
 from pdeinfer.models.collocation.equations.reference import Reference
-from pdeinfer.models.collocation.equations.solved import Solved
+from pdeinfer.models.collocation.equations.solved import SolvedBasis
 from pdeinfer.models.collocation.equations.solver import SMALL
 from pdeinfer.posterior.gaussian.affine import affine_gaussian, gaussian_at_noise
 from pdeinfer.posterior.gaussian.least_squares import Fit, minimise
@@ -35,7 +35,7 @@ class Spread(NamedTuple):
 class Estimate:
     """The Gaussian posterior of `model`, linearised about its reference."""
 
-    model: Solved
+    model: SolvedBasis
     noise: Noise
     first_noise: np.ndarray | None = None
 
@@ -74,8 +74,8 @@ class Estimate:
 
     @cached_property
     def coefficients(self) -> np.ndarray:
-        anchor, count = self.model.solver.anchor, self.model.prior.size
-        return anchor.linearised(self.latent[count:], self.latent[:count]) @ anchor.whitener
+        factored, count = self.model.solver.factored, self.model.prior.size
+        return factored.solution(self.latent[count:], self.latent[:count]) @ factored.whitener
 
     def jets(self, sites: Sequence[Site]) -> list[Jets]:
         basis, coefficients = narrowed(self.model.basis, self.coefficients)
@@ -83,7 +83,7 @@ class Estimate:
 
     def spread(self, sites: Sequence[Site]) -> Spread:
         design = Design.of(self.model.basis, sites)
-        tangent = Tangent(design, design.jets(self.coefficients), self.model.prior, self.unknowns.mean)
+        tangent = LinearizedRows(design, design.jets(self.coefficients), self.model.prior, self.unknowns.mean)
         with np.errstate(all="ignore"):
             matrix = np.pad(self.model.affine_in(tangent)[1], [(0, 0), (0, self.noise.size)])
         return Spread(tangent.value, np.linalg.norm(self.gaussian.apply_root(matrix), axis=1))
@@ -94,7 +94,7 @@ class Estimate:
             reference = self.at_fit
         else:
             reference = Reference(self.jets(collocation.sites), self.at_fit.data, self.unknowns.mean)
-        return Estimate(Solved.of(self.model.kind, basis, collocation, reference), self.noise, self.noise_latent)
+        return Estimate(SolvedBasis.of(self.model.kind, basis, collocation, reference), self.noise, self.noise_latent)
 
     @cached_property
     def at_fit(self) -> Reference:
@@ -121,7 +121,7 @@ class Estimate:
         model, fit, (offset, matrix) = self.model, self.at_fit, self._affine
         parameters, count = model.prior(fit.unknowns), model.prior.size
         with np.errstate(all="ignore"):
-            white = model.solver.anchor.white(self.coefficients, model.equations.values(fit.equations, parameters))
+            white = model.solver.factored.white(self.coefficients, model.equations.values(fit.equations, parameters))
             off = np.concatenate([np.zeros(count), white - self.latent[count:]])
             predicted = model.data.values(fit.data, parameters)
             error = predicted - offset - matrix @ (self.latent + off)
@@ -149,12 +149,12 @@ def first_estimate(
     kind: str, basis: Basis, collocation: Collocation, noise: Noise, start: np.ndarray, stop: Callable[[], bool]
 ) -> Estimate | None:
     """From a least-squares fit to data and equations together, which finds its way from far off but is biased."""
-    model = Solved.of(kind, basis, collocation, Reference([], [], start[:0]))
+    model = SolvedBasis.of(kind, basis, collocation, Reference([], [], start[:0]))
     count, level = model.prior.size, np.zeros(noise.size)
 
     def linearise(point: np.ndarray) -> Fit:
         data, equations = (
-            Tangent(design, design.jets(point[count:]), model.prior, point[:count])
+            LinearizedRows(design, design.jets(point[count:]), model.prior, point[:count])
             for design in (model.data, model.equations)
         )
 
@@ -180,6 +180,6 @@ def _log_evidence(gaussian: Callable[[], Gaussian]) -> float:
         return -np.inf
 
 
-def _reference(model: Solved, point: np.ndarray) -> Reference:
+def _reference(model: SolvedBasis, point: np.ndarray) -> Reference:
     unknowns, coefficients = np.split(point, [model.prior.size])
     return Reference(model.equations.jets(coefficients), model.data.jets(coefficients), unknowns)

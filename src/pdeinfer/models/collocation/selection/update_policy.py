@@ -2,24 +2,24 @@
 
 import numpy as np
 
-from pdeinfer.models.collocation.equations.solver import SMALL, Manner
+from pdeinfer.models.collocation.equations.solver import SMALL, UpdatePolicy
 from pdeinfer.models.collocation.selection.fitting import Estimate
 from pdeinfer.posterior.checks import Check
 
 _CHEAP_ENTRIES = 3e6  # of the equations' Jacobian: beyond, a result that has failed a check is not worth its solves
 
 
-def manner_for(estimate: Estimate, checks: list[Check]) -> tuple[Manner, list[Check]]:
+def policy_for(estimate: Estimate, checks: list[Check]) -> tuple[UpdatePolicy, list[Check]]:
     """Also the model's `checks`, with one more if the equations are not solved in full."""
     size, resolved = estimate.model.basis.size, all(check.passed for check in checks)
     if size <= SMALL and (resolved or size * estimate.model.equations.rows <= _CHEAP_ENTRIES):
         frozen = not len(estimate.unknowns.mean) or _solves_at(estimate, 3.5)
-        return Manner.FROZEN if frozen else Manner.MOVING, checks
+        return UpdatePolicy.FROZEN if frozen else UpdatePolicy.MOVING, checks
     if resolved and _solves_at(estimate, 2.5):
-        return Manner.FROZEN, checks
+        return UpdatePolicy.FROZEN, checks
     detail = f"linearised about the fit, as solving for {size} coefficients at each draw would take too long"
     advice = 'State the missing conditions or narrow the priors, or use model = "elements".'
-    return Manner.LINEARISED, [*checks, Check("solves", False, detail, advice)]
+    return UpdatePolicy.LINEARISED, [*checks, Check("solves", False, detail, advice)]
 
 
 def _solves_at(estimate: Estimate, reach: float) -> bool:
@@ -30,4 +30,4 @@ def _solves_at(estimate: Estimate, reach: float) -> bool:
     typical = gaussian.apply_root(np.random.default_rng(0).standard_normal(len(gaussian.mean)))
     latents = gaussian.mean + np.vstack([typical, typical / 2 + moves, typical / 2 - moves])
     solver = model.solver
-    return bool(np.isfinite(solver.solve_at(solver.anchor, latents[:, : model.size], patient=False)).all())
+    return bool(np.isfinite(solver.solve_at(solver.factored, latents[:, : model.size], patient=False)).all())
