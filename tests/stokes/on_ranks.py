@@ -8,7 +8,7 @@ from mpi4py import MPI
 from stokes_cases import SPIEGELMAN, patchy, sinkers, spiegelman
 
 from pdeinfer import stokes as st
-from pdeinfer.stokes import hierarchy
+from pdeinfer.stokes.discretisation import hierarchy
 
 hierarchy.COARSEST_NODES[3] = 100  # so that a small mesh has several levels
 folder, results = Path(sys.argv[1]), {}

@@ -12,7 +12,7 @@ from stokes_cases import patchy, plates, sinkers
 
 from pdeinfer import stokes as st
 from pdeinfer.linalg import threads
-from pdeinfer.stokes import coarse
+from pdeinfer.stokes.solvers import coarse
 
 BENCHMARK = st.Options(rtol=1e-6)
 

@@ -7,7 +7,7 @@ from scipy.spatial import KDTree
 from pdeinfer import stokes as st
 from pdeinfer.linalg import threads
 from pdeinfer.mesh import cube
-from pdeinfer.stokes.nodes import Nodes
+from pdeinfer.stokes.discretisation.nodes import Nodes
 
 DOMAINS = [
     st.Box((0, -1), (3, 1), (3, 2)),

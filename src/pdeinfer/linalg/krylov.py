@@ -8,7 +8,7 @@ from scipy.linalg import solve_triangular
 
 from pdeinfer.caches import jit
 from pdeinfer.linalg import threads
-from pdeinfer.linalg.parallel import Comm, anywhere, total
+from pdeinfer.linalg.parallel import Comm, allreduce, on_any_rank
 from pdeinfer.linalg.sparse import kernel
 
 type Map = Callable[[np.ndarray, np.ndarray], None]  # writes the image of the first vector into the second
@@ -67,7 +67,7 @@ class FlexibleGMRES:
         A guess near the target is still improved a hundredfold, so that a small change of the problem is felt.
         """
         history: list[float] = [np.inf]
-        best, warm = np.inf, anywhere(self.comm, x)
+        best, warm = np.inf, on_any_rank(self.comm, x)
         while True:
             self.apply(x, self.image)
             residual = np.subtract(b[: self.owned], self.image[: self.owned], out=self.image[: self.owned])
@@ -126,7 +126,7 @@ class FlexibleGMRES:
         count, shares = len(column) - 1, self.shares
         sums = np.zeros((len(shares), 2, count))
         threads.run(_inner_products, [(*share, sums[k]) for k, share in enumerate(shares)], self.basis, vector)
-        overlaps, newest = total(self.comm, sums.sum(axis=0))
+        overlaps, newest = allreduce(self.comm, sums.sum(axis=0))
         self.gram[count - 1, :count] = self.gram[:count, count - 1] = newest
         column[:-1] = 2 * overlaps - self.gram[:count, :count] @ overlaps
         threads.run(_add_combination, shares, -column[:-1], self.basis, vector)
@@ -134,4 +134,4 @@ class FlexibleGMRES:
         np.multiply(vector, 1 / (column[-1] or 1), out=self.basis[count])
 
     def _norm(self, vector: np.ndarray) -> float:
-        return float(total(self.comm, vector @ vector)) ** 0.5
+        return float(allreduce(self.comm, vector @ vector)) ** 0.5

@@ -7,7 +7,7 @@ import numpy as np
 from pdeinfer.ranks import Comm
 
 
-def total(comm: Comm, values: Any, op: Literal["SUM", "MIN", "MAX"] = "SUM") -> Any:
+def allreduce(comm: Comm, values: Any, op: Literal["SUM", "MIN", "MAX"] = "SUM") -> Any:
     """The sum, or another reduction, of a number or an array over the ranks."""
     result = np.array(values, dtype=float, order="C")
     if comm.size > 1:
@@ -17,23 +17,23 @@ def total(comm: Comm, values: Any, op: Literal["SUM", "MIN", "MAX"] = "SUM") -> 
     return result[()]
 
 
-def anywhere(comm: Comm, flags: Any) -> bool:
+def on_any_rank(comm: Comm, flags: Any) -> bool:
     """Whether any rank has a true flag. Errors are raised on this, so that no rank is left waiting."""
-    return bool(total(comm, np.any(flags)))
+    return bool(allreduce(comm, np.any(flags)))
 
 
-def span(comm: Comm, values: np.ndarray) -> tuple[float, float]:
+def global_range(comm: Comm, values: np.ndarray) -> tuple[float, float]:
     """The least and the greatest value over all ranks."""
-    negated, greatest = total(comm, [-values.min(), values.max()], "MAX")
+    negated, greatest = allreduce(comm, [-values.min(), values.max()], "MAX")
     return -float(negated), float(greatest)
 
 
 def orthonormal(comm: Comm, rows: np.ndarray) -> np.ndarray:
     """An orthonormal basis for vectors whose entries are shared out between the ranks, by Cholesky QR."""
-    return np.linalg.solve(np.linalg.cholesky(total(comm, rows @ rows.T)), rows) if len(rows) else rows
+    return np.linalg.solve(np.linalg.cholesky(allreduce(comm, rows @ rows.T)), rows) if len(rows) else rows
 
 
-class Route:
+class Scatter:
     """Sends rows of arrays to the ranks in `destination`, and brings one answer per row back."""
 
     def __init__(self, comm: Comm, destination: np.ndarray) -> None:
@@ -43,9 +43,11 @@ class Route:
         self.received = np.array(comm.alltoall(self.sent.tolist()))
 
     def send(self, rows: np.ndarray) -> np.ndarray:
+        """The rows that all ranks have sent here, in the order of the ranks."""
         return self._swap(rows[self.order], self.sent, self.received)
 
     def reply(self, rows: np.ndarray) -> np.ndarray:
+        """The answers to this rank's rows, given one for each row that it received."""
         answers = self._swap(rows, self.received, self.sent)
         result = np.empty_like(answers)
         result[self.order] = answers
@@ -62,13 +64,13 @@ class Route:
 
 def gather(comm: Comm, rows: np.ndarray) -> np.ndarray:
     """All ranks' rows on the first rank, and none on the others."""
-    return rows if comm.size == 1 else Route(comm, np.zeros(len(rows), int)).send(rows)
+    return rows if comm.size == 1 else Scatter(comm, np.zeros(len(rows), int)).send(rows)
 
 
 def elect_owners(comm: Comm, keys: np.ndarray, eligible: np.ndarray) -> np.ndarray:
     """For each key, the lowest rank that holds it and is eligible. Keys meet on a rank chosen by their hash."""
     scrambled = keys.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(40)
-    route = Route(comm, scrambled.astype(np.int64) % comm.size)
+    route = Scatter(comm, scrambled.astype(np.int64) % comm.size)
     unique, which = np.unique(route.send(keys), return_inverse=True)
     owners = np.full(len(unique), comm.size)
     np.minimum.at(owners, which, route.send(np.where(eligible, comm.rank, comm.size)))
@@ -80,7 +82,7 @@ class Halo:
 
     def __init__(self, comm: Comm, own_keys: np.ndarray, ghost_keys: np.ndarray, ghost_owners: np.ndarray) -> None:
         self.comm = comm
-        route = Route(comm, ghost_owners)
+        route = Scatter(comm, ghost_owners)
         wanted = route.send(ghost_keys)
         candidates = np.flatnonzero(np.isin(own_keys, wanted))
         candidates = candidates[np.argsort(own_keys[candidates])]

@@ -1,16 +1,16 @@
 """An adaptive, nonlinear Stokes solver for extreme viscosity contrasts, in 2D and 3D, on any number of MPI ranks."""
 
-from .adaptivity import adapt, near, solve_adaptively, strain_rate_indicator, viscosity_indicator
-from .boundary import FreeSlip, NoSlip, Traction, Velocity
-from .domains import Annulus, Box, Shell
-from .flow import Flow, Functional, Probe
-from .linear import Options
-from .mesh import Mesh
-from .output import write_vtk
-from .problem import Stokes
-from .rheology import Law, Viscosity
-from .solution import Gradient, Solution
-from .status import Report, SolveError, Status
+from pdeinfer.stokes.adaptivity import adapt, near, solve_adaptively, strain_rate_indicator, viscosity_indicator
+from pdeinfer.stokes.discretisation.boundary import FreeSlip, NoSlip, Traction, Velocity
+from pdeinfer.stokes.discretisation.rheology import Law, Viscosity
+from pdeinfer.stokes.flow import Flow, Functional, Probe
+from pdeinfer.stokes.mesh.domains import Annulus, Box, Shell
+from pdeinfer.stokes.mesh.mesh import Mesh
+from pdeinfer.stokes.output import write_vtk
+from pdeinfer.stokes.problem import Stokes
+from pdeinfer.stokes.solution import Gradient, Solution
+from pdeinfer.stokes.solvers.linear import Options
+from pdeinfer.stokes.solvers.status import Report, SolveError, Status
 
 __all__ = [
     "Annulus",

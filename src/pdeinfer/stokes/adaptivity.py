@@ -6,12 +6,12 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .fields import Field
-from .linear import Options
-from .mesh import Mesh
-from .problem import Stokes
-from .rheology import Law
-from .solution import Solution
+from pdeinfer.stokes.discretisation.rheology import Law
+from pdeinfer.stokes.mesh.fields import Field
+from pdeinfer.stokes.mesh.mesh import Mesh
+from pdeinfer.stokes.problem import Stokes
+from pdeinfer.stokes.solution import Solution
+from pdeinfer.stokes.solvers.linear import Options
 
 CONTINUATION_RTOL = 1e-4  # the meshes before the last only supply a guess and an indicator
 

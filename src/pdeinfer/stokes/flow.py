@@ -6,14 +6,13 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pdeinfer.linalg.parallel import Route, total
+from pdeinfer.linalg.parallel import Scatter, allreduce
 from pdeinfer.mesh import cube
-
-from .cells import invert
-from .domains import Domain
-from .fields import sample
-from .rheology import second_invariant
-from .space import Space
+from pdeinfer.stokes.discretisation.cells import invert
+from pdeinfer.stokes.discretisation.rheology import second_invariant
+from pdeinfer.stokes.discretisation.space import Space
+from pdeinfer.stokes.mesh.domains import Domain
+from pdeinfer.stokes.mesh.fields import sample
 
 _CHUNK = 50_000  # points evaluated at a time in a transfer
 
@@ -26,18 +25,22 @@ class Flow:
 
     @property
     def velocity(self) -> np.ndarray:
+        """The velocity, (cells, points, dim)."""
         return self.space.velocity(self.vector)
 
     @property
     def pressure(self) -> np.ndarray:
+        """The pressure, (cells, points)."""
         return self.space.pressure(self.vector)
 
     @property
     def strain_rate(self) -> np.ndarray:
+        """The strain rate tensor, (cells, points, dim, dim)."""
         return self.space.strain_rate(self.vector)
 
     @property
     def strain_rate_invariant(self) -> np.ndarray:
+        """The second invariant e_II = sqrt(e:e / 2)."""
         return second_invariant(self.strain_rate)
 
 
@@ -48,7 +51,7 @@ class Functional:
         self.space, self.local = space, local
 
     def __call__(self, flow: Flow) -> float:
-        return float(total(self.space.comm, self.local @ vector_on(self.space, flow)))
+        return float(allreduce(self.space.comm, self.local @ vector_on(self.space, flow)))
 
     def __add__(self, other: "Functional") -> "Functional":
         if other.space is not self.space:
@@ -57,6 +60,7 @@ class Functional:
 
 
 def vector_on(space: Space, flow: Flow) -> np.ndarray:
+    """A flow's unknowns, which must be those of this space."""
     if flow.space is not space:
         raise ValueError("this flow belongs to another Stokes problem; move it with Stokes.transfer")
     return flow.vector
@@ -88,8 +92,8 @@ class CellPoints:
         return np.einsum("pm,pm->p", self.modes, self.space.modal_pressure(vector)[self.cells])
 
     def strain_rate(self, vector: np.ndarray) -> np.ndarray:
-        slope = self.space.nodal_velocity(vector)[self.nodes].swapaxes(1, 2) @ self.gradients
-        return (slope + slope.swapaxes(1, 2)) / 2
+        gradient = self.space.nodal_velocity(vector)[self.nodes].swapaxes(1, 2) @ self.gradients
+        return (gradient + gradient.swapaxes(1, 2)) / 2
 
 
 class Probe:
@@ -105,17 +109,20 @@ class Probe:
                 f"point {outside.argmax()}, {self.points[outside.argmax()].tolist()}, is outside the domain"
             )
         leaves, xi = mesh.forest.find(patch, t)
-        self._mine = mesh.rank_of(leaves) == space.comm.rank
-        self._local = CellPoints(space, leaves[self._mine] - mesh.leaves[0], xi[self._mine])
+        self._owned = mesh.rank_of(leaves) == space.comm.rank
+        self._local = CellPoints(space, leaves[self._owned] - mesh.leaves[0], xi[self._owned])
 
     def velocity(self, flow: Flow) -> np.ndarray:
-        return self._share(self._local.velocity(vector_on(self.space, flow)))
+        """The velocity at the points, (n, dim)."""
+        return self._reduced(self._local.velocity(vector_on(self.space, flow)))
 
     def pressure(self, flow: Flow) -> np.ndarray:
-        return self._share(self._local.pressure(vector_on(self.space, flow)))
+        """The pressure at the points, (n,)."""
+        return self._reduced(self._local.pressure(vector_on(self.space, flow)))
 
     def strain_rate(self, flow: Flow) -> np.ndarray:
-        return self._share(self._local.strain_rate(vector_on(self.space, flow)))
+        """The strain rate tensor at the points, (n, dim, dim)."""
+        return self._reduced(self._local.strain_rate(vector_on(self.space, flow)))
 
     def functional(
         self,
@@ -140,12 +147,12 @@ class Probe:
         return Functional(space, load)
 
     def _weights(self, name: str, weights: ArrayLike, rank: int) -> np.ndarray:
-        return sample(name, weights, self.points, self.space.comm, rank=rank)[self._mine]
+        return sample(name, weights, self.points, self.space.comm, rank=rank)[self._owned]
 
-    def _share(self, mine: np.ndarray) -> np.ndarray:
+    def _reduced(self, mine: np.ndarray) -> np.ndarray:
         values = np.zeros((len(self.points), *mine.shape[1:]))
-        values[self._mine] = mine
-        return total(self.space.comm, values)
+        values[self._owned] = mine
+        return allreduce(self.space.comm, values)
 
 
 def transfer(flow: Flow, space: Space) -> Flow:
@@ -158,11 +165,11 @@ def transfer(flow: Flow, space: Space) -> Flow:
     ):
         raise ValueError("a flow can be transferred only between meshes of the same domain")
     vector = np.zeros(space.size)
-    space.nodal_velocity(vector)[: space.nodes.owned] = _fetch(flow, CellPoints.velocity, *space.nodes.coordinates)
+    space.nodal_velocity(vector)[: space.nodes.owned] = _evaluate(flow, CellPoints.velocity, *space.nodes.coordinates)
     space.nodes.expand(space.split(vector)[1])
     rule = space.quadrature
     patch, t = space.mesh.forest.coordinates(space.mesh.leaves, rule.xi)
-    pressure = _fetch(flow, CellPoints.pressure, np.repeat(patch, len(rule.xi)), t.reshape(-1, space.dim))
+    pressure = _evaluate(flow, CellPoints.pressure, np.repeat(patch, len(rule.xi)), t.reshape(-1, space.dim))
     space.modal_pressure(vector)[:] = pressure.reshape(rule.weights.shape) * rule.reference_weights @ space.modes
     return Flow(space, vector)
 
@@ -171,11 +178,11 @@ def _outline(domain: Domain) -> np.ndarray:
     return domain.position(np.zeros(1, dtype=int), cube.lattice(3, domain.dim) / 2)
 
 
-def _fetch(flow: Flow, read: Callable[..., np.ndarray], patch: np.ndarray, t: np.ndarray) -> np.ndarray:
+def _evaluate(flow: Flow, read: Callable[..., np.ndarray], patch: np.ndarray, t: np.ndarray) -> np.ndarray:
     """Values at points in patch coordinates, from whichever ranks hold them."""
     mesh = flow.mesh
     leaves, xi = mesh.forest.find(patch, t)
-    route = Route(mesh.comm, mesh.rank_of(leaves))
+    route = Scatter(mesh.comm, mesh.rank_of(leaves))
     cells, xi = route.send(leaves) - mesh.leaves[0], route.send(xi)
     chunks = (slice(first, first + _CHUNK) for first in range(0, len(cells) + 1, _CHUNK))
     return route.reply(np.concatenate([read(CellPoints(flow.space, cells[c], xi[c]), flow.vector) for c in chunks]))

@@ -6,9 +6,8 @@ from xml.etree import ElementTree
 import numpy as np
 
 from pdeinfer.mesh import cube
-
-from .fields import Field, sample
-from .solution import Solution
+from pdeinfer.stokes.mesh.fields import Field, sample
+from pdeinfer.stokes.solution import Solution
 
 _VTK_CORNERS = [0, 1, 3, 2, 4, 5, 7, 6]
 

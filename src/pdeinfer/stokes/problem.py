@@ -5,19 +5,18 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pdeinfer.linalg.parallel import total
-
-from . import memory
-from .boundary import Condition, by_side, prescribed_velocity, traction_load
-from .fields import Field, sample
-from .flow import Flow, Functional, Probe, transfer
-from .linear import LinearSolver, Options
-from .mesh import Mesh
-from .newton import Newton
-from .operators import Operator, Tangent
-from .rheology import Law
-from .solution import Solution
-from .space import Space
+from pdeinfer.linalg.parallel import allreduce
+from pdeinfer.stokes.discretisation.boundary import Condition, by_side, prescribed_velocity, traction_load
+from pdeinfer.stokes.discretisation.operators import Operator, Tangent
+from pdeinfer.stokes.discretisation.rheology import Law
+from pdeinfer.stokes.discretisation.space import Space
+from pdeinfer.stokes.flow import Flow, Functional, Probe, transfer
+from pdeinfer.stokes.mesh import memory
+from pdeinfer.stokes.mesh.fields import Field, sample
+from pdeinfer.stokes.mesh.mesh import Mesh
+from pdeinfer.stokes.solution import Solution
+from pdeinfer.stokes.solvers.linear import LinearSolver, Options
+from pdeinfer.stokes.solvers.newton import Newton
 
 FLUX_TOLERANCE = 0.01
 
@@ -58,8 +57,8 @@ class Stokes:
         A `Solution` of this problem also lends its sparse factors, if it has any, for as long as they serve.
         """
         space, options = self.space, options or Options()
-        push = None if force is None else sample("force", force, self.points, space.comm, rank=1)
-        load = space.collect(space.load(push) + self._traction)
+        body_force = None if force is None else sample("force", force, self.points, space.comm, rank=1)
+        load = space.collect(space.load(body_force) + self._traction)
         start = None if guess is None else self._admissible(guess.flow if isinstance(guess, Solution) else guess)
         earlier = guess.solver if isinstance(guess, Solution) else None
         if isinstance(viscosity, Law):
@@ -77,9 +76,8 @@ class Stokes:
 
     def integrate(self, values: Field) -> float:
         """The integral of a scalar field over the whole domain."""
-        return float(
-            total(self.mesh.comm, np.sum(sample("the integrand", values, self.points, self.mesh.comm) * self.weights))
-        )
+        comm = self.mesh.comm
+        return float(allreduce(comm, np.sum(sample("the integrand", values, self.points, comm) * self.weights)))
 
     def functional(
         self, *, velocity: Field | None = None, pressure: Field | None = None, strain_rate: Field | None = None
@@ -92,6 +90,7 @@ class Stokes:
         return Functional(self.space, self.space.load(*weights))
 
     def probe(self, points: ArrayLike) -> Probe:
+        """A reader of flows at the points (n, dim)."""
         return Probe(self.space, points)
 
     def transfer(self, flow: Flow) -> Flow:
@@ -106,12 +105,12 @@ class Stokes:
     def _check_flux(self) -> None:
         """Refuse a net inflow with no way out. What interpolation alone causes is spread evenly over the domain."""
         space = self.space
-        if not space.enclosed or not total(space.comm, self._lift.any()):
+        if not space.enclosed or not allreduce(space.comm, self._lift.any()):
             return
         outflow = (np.trace(space.strain_rate(self._lift), axis1=2, axis2=3) * self.weights).sum(axis=1)
         speed = np.linalg.norm(space.nodal_velocity(self._lift), axis=1)[space.nodes.cells].max(axis=1)
         passing = speed * self.weights.sum(axis=1) / self.mesh.sizes
-        net, gross, along = total(space.comm, [outflow.sum(), np.abs(outflow).sum(), passing.sum()])
+        net, gross, along = allreduce(space.comm, [outflow.sum(), np.abs(outflow).sum(), passing.sum()])
         if abs(net) > FLUX_TOLERANCE * max(gross, along):
             raise ValueError(
                 f"the boundary velocities have a net outflow of {net:.3g}, which incompressible flow cannot supply; "

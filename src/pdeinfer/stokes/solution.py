@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .fields import Field, sample
-from .flow import Flow, Functional
-from .linear import LinearSolver, Options
-from .operators import Operator
-from .rheology import Material
-from .space import Space
-from .status import Report, SolveError
+from pdeinfer.stokes.discretisation.operators import Operator
+from pdeinfer.stokes.discretisation.rheology import Material
+from pdeinfer.stokes.discretisation.space import Space
+from pdeinfer.stokes.flow import Flow, Functional
+from pdeinfer.stokes.mesh.fields import Field, sample
+from pdeinfer.stokes.solvers.linear import LinearSolver, Options
+from pdeinfer.stokes.solvers.status import Report, SolveError
 
 
 class Gradient(NamedTuple):
@@ -42,15 +42,18 @@ class Solution:
 
     @property
     def converged(self) -> bool:
+        """Whether the solve met its tolerance."""
         return self.report.converged
 
     @property
     def flow(self) -> Flow:
+        """The velocity and the pressure."""
         self._require_success()
         return self.last_iterate
 
     @property
     def viscosity(self) -> np.ndarray:
+        """The viscosity at the quadrature points."""
         self._require_success()
         return self._material.viscosity if self._material else self._jacobian.operator.tangent.viscosity
 
@@ -63,8 +66,8 @@ class Solution:
         """The first-order change of the flow when the log viscosity and the force change by these amounts."""
         space, x = self.space, self.space.quadrature.points
         stress = self.stress * -sample("log_viscosity", log_viscosity, x, space.comm)[..., None, None]
-        push = None if force is None else sample("force", force, x, space.comm, rank=1)
-        return self._solve(space.load(push, stress), rtol, transpose=False)
+        body_force = None if force is None else sample("force", force, x, space.comm, rank=1)
+        return self._solve(space.load(body_force, stress), rtol, transpose=False)
 
     def gradient(self, functional: Functional, *, rtol: float | None = None) -> Gradient:
         """The derivatives of `functional(flow)`, by one adjoint solve. This is the transpose of `sensitivity`."""

@@ -8,14 +8,14 @@ from functools import cached_property
 import numpy as np
 
 from pdeinfer.errors import InputError
-from pdeinfer.linalg.parallel import total
+from pdeinfer.linalg.parallel import allreduce
 from pdeinfer.models.mantle.layout import Layout
 from pdeinfer.models.mantle.meshing import mesh_of, refusing
 from pdeinfer.models.mantle.observations import Gauges, Reading
 from pdeinfer.models.mantle.physics import Medium, Physics
 from pdeinfer.models.mantle.structure import Structure
 from pdeinfer.stokes import Flow, FreeSlip, Options, Solution, Stokes
-from pdeinfer.stokes.linear import Schur
+from pdeinfer.stokes.solvers.linear import Schur
 
 log = logging.getLogger(__name__)
 
@@ -101,4 +101,4 @@ class Solved:
             np.sum(by_viscosity * physics.viscosity_by(name, rate, regimes)) + np.sum(by_force * physics.force_by(name))
             for name in self.mantle.earth.parameters
         ]
-        return total(self.solution.mesh.comm, parts)
+        return allreduce(self.solution.mesh.comm, parts)

@@ -10,7 +10,8 @@ from pdeinfer.errors import InputError
 from pdeinfer.models.mantle.structure import PLATE_THICKNESS, Structure
 from pdeinfer.problem.earth.earth import Earth
 from pdeinfer.problem.earth.sphere import CORE_RADIUS, RADIUS, UPPER_MANTLE
-from pdeinfer.stokes import Annulus, Mesh, Shell, memory
+from pdeinfer.stokes import Annulus, Mesh, Shell
+from pdeinfer.stokes.mesh import memory
 
 GROWTH = {2: 0.5, 3: 2.0}  # of the cells with distance; in 3D as fast as still keeps a core on the finest
 FLATNESS = {2: 1.0, 3: 2.0}  # of the upper mantle's cells

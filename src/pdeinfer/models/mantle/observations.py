@@ -8,13 +8,13 @@ import numpy as np
 from scipy import sparse
 from scipy.spatial import KDTree
 
-from pdeinfer.linalg.parallel import total
+from pdeinfer.linalg.parallel import allreduce
 from pdeinfer.models.mantle.layout import Layout
 from pdeinfer.models.mantle.physics import Medium
 from pdeinfer.models.mantle.structure import DENSITY, GRAVITY
 from pdeinfer.problem.earth.sphere import RADIUS, unit
 from pdeinfer.stokes import Flow, Functional, Stokes, Viscosity
-from pdeinfer.stokes.rheology import AT_REST, second_invariant
+from pdeinfer.stokes.discretisation.rheology import AT_REST, second_invariant
 
 MM_PER_YEAR = 1e6 * 365.25 * 86400  # in one km/s
 WATER = 1030.0  # kg/m^3
@@ -93,7 +93,7 @@ class Gauges:
 
     def _averaging(self, weights: sparse.csr_array, rows: np.ndarray) -> sparse.csr_array:
         weights = weights * self.stokes.weights.ravel()[rows]
-        sums = total(self.comm, weights.sum(axis=1))
+        sums = allreduce(self.comm, weights.sum(axis=1))
         return sparse.csr_array(weights / np.where(sums > 0, sums, np.inf)[:, None])
 
     def _index(self, *names: str) -> np.ndarray:
@@ -148,7 +148,7 @@ class Gauges:
 
     def empty(self) -> list[str]:
         """The integrals that no quadrature point falls in."""
-        bare = np.concatenate([each.readings[total(self.comm, each.weights.sum(axis=1)) == 0] for each in self.all])
+        bare = np.concatenate([each.readings[allreduce(self.comm, each.weights.sum(axis=1)) == 0] for each in self.all])
         return [name for name, part in self.layout.slices.items() if ((bare >= part.start) & (bare < part.stop)).any()]
 
     def _references(self) -> tuple[np.ndarray, np.ndarray]:
@@ -219,7 +219,7 @@ class Reading:
         sums = np.zeros(gauges.layout.size)
         for gauge, values in zip(gauges.all, quantities, strict=True):
             sums[gauge.readings] = gauge.weights @ values
-        sums = total(gauges.comm, sums)
+        sums = allreduce(gauges.comm, sums)
         sums[gauges.velocities] = np.vecdot(gauges.directions, gauges.probe.velocity(flow)).ravel()
         return sums
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from pdeinfer.linalg.parallel import total
+from pdeinfer.linalg.parallel import allreduce
 from pdeinfer.models.mantle.flow import Solved
 from pdeinfer.models.mantle.observations import MM_PER_YEAR
 from pdeinfer.posterior.outputs import grid_points
@@ -45,7 +45,7 @@ def arrays(solved: Solved) -> dict[str, np.ndarray]:
 def facts(solved: Solved) -> dict[str, Any]:
     stokes, plates = solved.mantle.stokes, solved.mantle.earth.plates
     in_cores = (solved.mantle.medium.gap == 0).any(axis=1)
-    widest = total(stokes.mesh.comm, stokes.mesh.sizes[in_cores].max(initial=0), "MAX")
+    widest = allreduce(stokes.mesh.comm, stokes.mesh.sizes[in_cores].max(initial=0), "MAX")
     mesh = {
         "cells": stokes.mesh.cell_count,
         "stokes_unknowns": stokes.unknowns,

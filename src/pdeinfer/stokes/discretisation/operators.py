@@ -4,11 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pdeinfer.linalg.parallel import span, total
-
-from . import kernels
-from .cells import Batches, pack
-from .space import Space
+from pdeinfer.linalg.parallel import allreduce, global_range
+from pdeinfer.stokes.discretisation import kernels
+from pdeinfer.stokes.discretisation.cells import Batches, pack
+from pdeinfer.stokes.discretisation.space import Space
 
 GREATEST_CONTRAST = 1e100  # far beyond what can be solved, but short of overflow
 
@@ -33,7 +32,7 @@ class Operator:
 
     def __init__(self, space: Space, tangent: Tangent) -> None:
         self.space, self.tangent, self.anisotropic = space, tangent, tangent.anisotropy is not None
-        least, greatest = span(space.comm, tangent.viscosity)
+        least, greatest = global_range(space.comm, tangent.viscosity)
         if greatest > least * GREATEST_CONTRAST:
             raise ValueError(f"the viscosity ranges from {least:.1e} to {greatest:.1e}, which is too wide to solve")
         self.contrast, length = greatest / least, space.mesh.domain.length
@@ -42,6 +41,7 @@ class Operator:
         self._coefficients: dict[str, np.ndarray] = {}
 
     def coefficients(self, dtype: str) -> np.ndarray:
+        """The weighted viscosity and its anisotropy, as the kernels read them."""
         if dtype not in self._coefficients:
             values = self.tangent.viscosity * self.space.quadrature.weights / self.stiffness
             if self.tangent.anisotropy is not None:
@@ -62,16 +62,14 @@ class Operator:
         """force += A velocity + B' pressure and mass += B velocity, for the arguments given, on the local nodes."""
         scale = np.array([1 / self.area], dtype=batches.dtype)
         viscous = velocity is not None and force is not None
+        gradient, divergence = pressure is not None, mass is not None
         batches.run(
             kernels.stokes,
             self.coefficients(batches.dtype) if viscous else scale,
             batches.cell_numbers,
             scale,
             *(scale if array is None else array for array in (velocity, pressure, force, mass)),
-            viscous=viscous,
-            gradient=pressure is not None,
-            divergence=mass is not None,
-            anisotropic=self.anisotropic and viscous,
+            terms=(viscous, gradient, divergence, self.anisotropic and viscous),
         )
 
     def product(self, x: np.ndarray, y: np.ndarray, transpose: bool = False) -> None:
@@ -97,19 +95,21 @@ class Operator:
     def residual(self, load: np.ndarray, flow: np.ndarray) -> np.ndarray:
         """load - K flow, in the user's units."""
         result = np.zeros_like(load)
-        if total(self.space.comm, flow.any()):
+        if allreduce(self.space.comm, flow.any()):
             self.product(self.scaled_flow(flow), result)
         return load - self.scaled_load(result, -1)
 
     def norm(self, load: np.ndarray) -> float:
+        """The Euclidean norm of a load, in the operator's units."""
         scaled = self.scaled_load(load)
-        return float(total(self.space.comm, scaled @ scaled)) ** 0.5
+        return float(allreduce(self.space.comm, scaled @ scaled)) ** 0.5
 
     def scaled_load(self, load: np.ndarray, direction: int = 1) -> np.ndarray:
         """From the user's units to the operator's, or with `direction` -1 back."""
         return self._scaled(load, self.area**-direction, self.stiffness**-direction)
 
     def scaled_flow(self, flow: np.ndarray, direction: int = 1) -> np.ndarray:
+        """Like `scaled_load`, for a flow."""
         return self._scaled(flow, (self.area / self.stiffness) ** direction, 1.0)
 
     def _scaled(self, x: np.ndarray, pressure_factor: float, velocity_factor: float) -> np.ndarray:

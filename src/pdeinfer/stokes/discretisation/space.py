@@ -6,15 +6,14 @@ from itertools import combinations
 
 import numpy as np
 
-from pdeinfer.linalg.parallel import total
+from pdeinfer.linalg.parallel import allreduce
 from pdeinfer.mesh import cube
-
-from . import kernels
-from .boundary import Condition, Constraints, Traction, sides_with
-from .cells import Batches, Quadrature, pack
-from .hierarchy import Hierarchy
-from .mesh import Mesh
-from .nodes import Nodes
+from pdeinfer.stokes.discretisation import kernels
+from pdeinfer.stokes.discretisation.boundary import Condition, Constraints, Traction, sides_with
+from pdeinfer.stokes.discretisation.cells import Batches, Quadrature, pack
+from pdeinfer.stokes.discretisation.hierarchy import Hierarchy
+from pdeinfer.stokes.discretisation.nodes import Nodes
+from pdeinfer.stokes.mesh.mesh import Mesh
 
 
 def rigid_motions(x: np.ndarray) -> np.ndarray:
@@ -43,7 +42,7 @@ class Space:
         self.modes = cube.pressure_modes(degree, self.quadrature.xi)
         self.pressure_size = len(mesh.leaves) * self.modes.shape[1]
         self.size, self.owned = (self.pressure_size + n for n in (self.constraints.size, self.constraints.owned))
-        self.unknowns = int(total(self.comm, self.owned))
+        self.unknowns = int(allreduce(self.comm, self.owned))
         self.enclosed = not sides_with(conditions, Traction)
         self.hierarchy = Hierarchy(self.nodes, self.quadrature)
         self.batches: Batches = self.hierarchy.batches(self.nodes, "float64")
@@ -53,18 +52,23 @@ class Space:
         return x[: self.pressure_size], x[self.pressure_size :]
 
     def nodal_velocity(self, x: np.ndarray) -> np.ndarray:
+        """A view of the velocity, (nodes, dim)."""
         return x[self.pressure_size :].reshape(-1, self.dim)
 
     def modal_pressure(self, x: np.ndarray) -> np.ndarray:
+        """A view of the pressure, (cells, modes)."""
         return x[: self.pressure_size].reshape(-1, self.modes.shape[1])
 
     def velocity(self, x: np.ndarray) -> np.ndarray:
+        """The velocity at the quadrature points."""
         return self.quadrature.shape_values @ self.nodal_velocity(x).take(self.nodes.cells, axis=0)
 
     def pressure(self, x: np.ndarray) -> np.ndarray:
+        """The pressure at the quadrature points."""
         return self.modal_pressure(x) @ self.modes.T
 
     def strain_rate(self, x: np.ndarray) -> np.ndarray:
+        """The strain rate at the quadrature points."""
         return self.batches.strain_rate(self.split(x)[1])
 
     def load(
@@ -75,9 +79,8 @@ class Space:
         mass, momentum = self.split(result)
         if force is not None:
             for axis in range(self.dim):
-                momentum[axis :: self.dim] = self.nodes.sum_cells(
-                    force[..., axis] * weights @ self.quadrature.shape_values
-                )
+                in_cells = force[..., axis] * weights @ self.quadrature.shape_values
+                momentum[axis :: self.dim] = self.nodes.sum_cells(in_cells)
         if stress is not None:
             self.batches.run(kernels.stress_force, pack(stress * weights[..., None, None], "float64"), momentum)
         if source is not None:
@@ -85,6 +88,7 @@ class Space:
         return result
 
     def collect(self, load: np.ndarray) -> np.ndarray:
+        """Sum a load onto the owned unknowns in place, and return it."""
         self.constraints.collect(self.split(load)[1])
         return load
 
@@ -97,28 +101,28 @@ class Space:
     @cached_property
     def _mean(self) -> np.ndarray:
         moments = (self.quadrature.weights @ self.modes).ravel()
-        return moments / total(self.comm, self.quadrature.weights.sum())
+        return moments / allreduce(self.comm, self.quadrature.weights.sum())
 
     def centre_pressure(self, pressure: np.ndarray) -> None:
         """Give the pressure zero mean, if the boundary leaves its constant free."""
         if self.enclosed:
-            pressure[:: self.modes.shape[1]] -= total(self.comm, self._mean @ pressure)
+            pressure[:: self.modes.shape[1]] -= allreduce(self.comm, self._mean @ pressure)
 
     def balance_mass(self, mass: np.ndarray) -> None:
         """The transpose of `centre_pressure`: spread any net source evenly over the domain, and take it away."""
         if self.enclosed:
-            mass -= total(self.comm, mass[:: self.modes.shape[1]].sum()) * self._mean
+            mass -= allreduce(self.comm, mass[:: self.modes.shape[1]].sum()) * self._mean
 
     @cached_property
     def free_motions(self) -> np.ndarray:
         """The rigid motions that the boundary allows, as combinations (rows) of `rigid_motions`."""
-        held = np.union1d(self.constraints.fixed, self.constraints.sliding)
+        held = np.union1d(self.constraints.dirichlet, self.constraints.free_slip)
         motions = self.motions(self.nodes, held)
         blocked = np.einsum(
             "nab,mnb->mna", self.constraints.projectors(held), motions.reshape(len(motions), len(held), self.dim)
         )
         blocked = motions - blocked.reshape(motions.shape)
-        strength, combinations_ = np.linalg.eigh(total(self.comm, blocked @ blocked.T))
+        strength, combinations_ = np.linalg.eigh(allreduce(self.comm, blocked @ blocked.T))
         return combinations_.T[strength <= 1e-12 * strength.max()]
 
     def motions(self, nodes: Nodes, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
@@ -127,22 +131,22 @@ class Space:
         return rigid_motions((nodes.positions[rows] - domain.centre) / domain.length)
 
     @cached_property
-    def _drift(self) -> tuple[np.ndarray, np.ndarray]:
+    def _null_modes(self) -> tuple[np.ndarray, np.ndarray]:
         """The free motions, and loads that measure how much of each a flow holds."""
         motions = self.free_motions @ self.motions(self.nodes)
         flows = np.hstack([np.zeros((len(motions), self.pressure_size)), motions])
         momenta = np.array([self.collect(self.load(self.velocity(flow))) for flow in flows])
-        return flows, np.linalg.solve(total(self.comm, momenta @ flows.T), momenta)
+        return flows, np.linalg.solve(allreduce(self.comm, momenta @ flows.T), momenta)
 
     def remove_null_space(self, flow: np.ndarray) -> None:
         """Take away the mean pressure, momentum and angular momentum, as far as the boundary leaves them free."""
         self.centre_pressure(self.split(flow)[0])
         if len(self.free_motions):
-            flow -= total(self.comm, self._drift[1] @ flow) @ self._drift[0]
+            flow -= allreduce(self.comm, self._null_modes[1] @ flow) @ self._null_modes[0]
 
     def balance(self, load: np.ndarray) -> np.ndarray:
         """The transpose of `remove_null_space`: take away any net source, force and torque that nothing resists."""
         self.balance_mass(self.split(load)[0])
         if len(self.free_motions):
-            load -= total(self.comm, self._drift[0] @ load) @ self._drift[1]
+            load -= allreduce(self.comm, self._null_modes[0] @ load) @ self._null_modes[1]
         return load

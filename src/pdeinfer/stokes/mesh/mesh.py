@@ -8,13 +8,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from pdeinfer import ranks
-from pdeinfer.linalg.parallel import Comm, anywhere
+from pdeinfer.linalg.parallel import Comm, on_any_rank
 from pdeinfer.mesh import cube
-
-from . import memory
-from .domains import Domain
-from .fields import sample
-from .forest import Forest
+from pdeinfer.stokes.mesh import memory
+from pdeinfer.stokes.mesh.domains import Domain
+from pdeinfer.stokes.mesh.fields import sample
+from pdeinfer.stokes.mesh.forest import Forest
 
 
 class Mesh:
@@ -27,9 +26,9 @@ class Mesh:
         self.comm = comm = ranks.world() if comm is None else comm
         depth = domain.base_level + int(refinements)
         memory.require(comm, domain.patches * int(domain.roots.prod(dtype=object)) << self.dim * depth, self.dim, 2)
-        self._share(Forest.uniform(domain, depth))
+        self._partition(Forest.uniform(domain, depth))
 
-    def _share(self, forest: Forest) -> None:
+    def _partition(self, forest: Forest) -> None:
         self.forest, self.cell_count = forest, len(forest)
         self.offsets = len(forest) * np.arange(self.comm.size + 1) // self.comm.size
         self.leaves = np.arange(*self.offsets[self.comm.rank : self.comm.rank + 2])
@@ -45,6 +44,7 @@ class Mesh:
 
     @property
     def centres(self) -> np.ndarray:
+        """The centres of the cells, (cells, dim)."""
         return self.positions(np.full((1, self.dim), 0.5))[:, 0]
 
     @cached_property
@@ -59,15 +59,16 @@ class Mesh:
         return self.forest.coordinates(self.leaves, np.full((1, self.dim), end))[1][:, 0, axis] == end
 
     def rank_of(self, leaves: np.ndarray) -> np.ndarray:
+        """The ranks that own these leaves of the forest."""
         return np.searchsorted(self.offsets, leaves, side="right") - 1
 
     def adapt(self, refine: ArrayLike = False, coarsen: ArrayLike = False) -> "Mesh":
         """A balanced mesh with the cells marked `refine` split, and families that are all marked `coarsen` merged."""
-        marks = [self._everywhere(name, mark) for name, mark in (("refine", refine), ("coarsen", coarsen))]
+        marks = [self._gathered_marks(name, mark) for name, mark in (("refine", refine), ("coarsen", coarsen))]
         forest = self.forest.adapted(*marks)
         memory.require(self.comm, len(forest), self.dim, 2)
         mesh = copy.copy(self)
-        mesh._share(forest)
+        mesh._partition(forest)
         return mesh
 
     def refine_to(self, size: float | Callable[[np.ndarray], ArrayLike]) -> "Mesh":
@@ -76,12 +77,12 @@ class Mesh:
         while True:
             wanted = sample("size", size, mesh.positions(cube.lattice(3, self.dim) / 2), self.comm, positive=True)
             too_wide = mesh.sizes > wanted.min(axis=1) * (1 + 1e-9)
-            if not anywhere(self.comm, too_wide):
+            if not on_any_rank(self.comm, too_wide):
                 return mesh
             mesh = mesh.adapt(too_wide)
 
-    def _everywhere(self, name: str, marks: ArrayLike) -> np.ndarray:
+    def _gathered_marks(self, name: str, marks: ArrayLike) -> np.ndarray:
         marks = np.asarray(marks)
-        if anywhere(self.comm, marks.dtype != bool or marks.shape not in ((), self.leaves.shape)):
+        if on_any_rank(self.comm, marks.dtype != bool or marks.shape not in ((), self.leaves.shape)):
             raise ValueError(f"{name} needs one boolean per cell, {len(self.leaves)}, not {marks.dtype} {marks.shape}")
         return np.concatenate(self.comm.allgather(np.broadcast_to(marks, self.leaves.shape)))

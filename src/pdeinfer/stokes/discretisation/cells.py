@@ -9,9 +9,8 @@ import scipy.sparse as sp
 
 from pdeinfer.linalg import sparse, threads, tracing
 from pdeinfer.mesh import cube
-
-from . import kernels
-from .nodes import Nodes
+from pdeinfer.stokes.discretisation import kernels
+from pdeinfer.stokes.discretisation.nodes import Nodes
 
 
 class Quadrature:
@@ -33,6 +32,7 @@ class Quadrature:
         self._geometry: dict[str, np.ndarray] = {}
 
     def packed_geometry(self, dtype: str) -> np.ndarray:
+        """The inverse Jacobians and the weights, as the kernels read them."""
         if dtype not in self._geometry:
             if self.affine:
                 values = np.column_stack([self.inverse[:, 0].diagonal(axis1=1, axis2=2), self.volume])
@@ -79,6 +79,7 @@ class Batches:
         self.phases = threads.phases(self.node_numbers.reshape(-1, nodes.cells.shape[1] * self.lanes))
 
     def run(self, program: Callable[..., None], *arrays: np.ndarray, **options: Any) -> None:
+        """Run a kernel on all batches, in threads."""
         rule = self.quadrature
         element = {"dim": rule.dim, "degree": self.nodes.degree, "points": rule.per_axis, "affine": rule.affine}
         kernel = tracing.compiled(program, self.dtype, **element, **options)

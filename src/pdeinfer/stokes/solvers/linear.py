@@ -8,12 +8,11 @@ from typing import Literal, get_args
 import numpy as np
 
 from pdeinfer.linalg.krylov import FlexibleGMRES
-from pdeinfer.linalg.parallel import anywhere, span, total
-
-from . import memory
-from .operators import Operator
-from .preconditioners import AugmentedLagrangian, BlockTriangular
-from .status import Report, Status
+from pdeinfer.linalg.parallel import allreduce, global_range, on_any_rank
+from pdeinfer.stokes.discretisation.operators import Operator
+from pdeinfer.stokes.mesh import memory
+from pdeinfer.stokes.solvers.preconditioners import AugmentedLagrangian, BlockTriangular
+from pdeinfer.stokes.solvers.status import Report, Status
 
 Method = Literal["auto", "direct", "multigrid"]
 Schur = Literal["auto", "mass", "bfbt"]
@@ -25,8 +24,8 @@ SINGLE_PRECISION_CONTRAST = 2e6  # above it, rounding in stiff cells spoils the 
 SINGLE_PRECISION_RTOL = 1e-6  # below it, the Krylov basis needs double precision
 MASS_CONTRAST = 10.0  # above it, weighted BFBT is faster than the mass matrix
 DIRECT_CONTRAST = 1e4  # above it, sparse factors beat multigrid on large 2D meshes too
-BORROWED_ITERATIONS = 15  # half the cost of a factorisation
-BORROWED_CHANGE = 3.0  # the greatest factor in viscosity that old factors are tried on
+REUSE_ITERATIONS = 15  # half the cost of a factorisation
+REUSE_CHANGE = 3.0  # the greatest factor in viscosity that old factors are tried on
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,24 +53,21 @@ class Options:
 class LinearSolver:
     """Sets up a preconditioner once, for any number of solves.
 
-    If an `earlier` solver has sparse factors for nearly the same viscosity, they are borrowed for a few iterations.
+    If an `earlier` solver has sparse factors for nearly the same viscosity, they are reused for a few iterations.
     """
 
     def __init__(self, operator: Operator, options: Options, earlier: "LinearSolver | None" = None) -> None:
         self.operator, self.options, self.space = operator, options, operator.space
         start = time.perf_counter()
         self.method = _choose(operator, options)
-        self._credit: int | None = None
+        self._reuse_budget: int | None = None
         self.preconditioner: AugmentedLagrangian | BlockTriangular
+        factors = earlier and earlier.preconditioner
         if self.method != "direct":
             dtype = "float32" if operator.contrast < SINGLE_PRECISION_CONTRAST else "float64"
             self.preconditioner = BlockTriangular(operator, self.method, dtype)
-        elif (
-            earlier
-            and isinstance(factors := earlier.preconditioner, AugmentedLagrangian)
-            and _near(factors.operator, operator)
-        ):
-            self.preconditioner, self._credit = factors.lent_to(operator), BORROWED_ITERATIONS
+        elif isinstance(factors, AugmentedLagrangian) and _similar_viscosity(factors.operator, operator):
+            self.preconditioner, self._reuse_budget = factors.reused_for(operator), REUSE_ITERATIONS
         else:
             self.preconditioner = AugmentedLagrangian(operator)
         self._setup_seconds = time.perf_counter() - start
@@ -82,16 +78,16 @@ class LinearSolver:
         """The flow, at rest on the boundary, that answers a collected load."""
         space, operator, limit = self.space, self.operator, self.options.max_iterations
         b = operator.scaled_load(space.balance(load.copy()))
-        size = float(total(space.comm, b @ b)) ** 0.5
+        size = float(allreduce(space.comm, b @ b)) ** 0.5
         b /= size or 1
         x = np.zeros(space.size) if guess is None or size == 0 else operator.scaled_flow(guess) / size
         start = time.perf_counter()
-        first = limit if self._credit is None else int(np.clip(self._credit, 1, limit))
+        first = limit if self._reuse_budget is None else int(np.clip(self._reuse_budget, 1, limit))
         status, history = self._iterate(b, x, rtol, first, transpose)
-        if self._credit is not None:
-            self._credit -= len(history) - 1
+        if self._reuse_budget is not None:
+            self._reuse_budget -= len(history) - 1
             if status is not Status.CONVERGED and len(history) <= limit:
-                self.preconditioner, self._credit = AugmentedLagrangian(operator), None
+                self.preconditioner, self._reuse_budget = AugmentedLagrangian(operator), None
                 status, rest = self._iterate(b, x, rtol, limit + 1 - len(history), transpose)
                 history += rest[1:]
         seconds = self._setup_seconds, time.perf_counter() - start
@@ -105,7 +101,7 @@ class LinearSolver:
         space, dtype = self.space, self.preconditioner.dtype
         basis = dtype if rtol >= SINGLE_PRECISION_RTOL else "float64"
         room = min(KRYLOV_BYTES, memory.free(space.comm) / 2) / max(space.owned, 1)
-        room, sizes = total(space.comm, room, "MIN"), [np.dtype(kind).itemsize for kind in (basis, dtype)]
+        room, sizes = allreduce(space.comm, room, "MIN"), [np.dtype(kind).itemsize for kind in (basis, dtype)]
         # In double precision the preconditioner is linear, so its results can be recomputed to put off a restart.
         keep = dtype == "float32" or room / sum(sizes) >= LONGEST_RESTART / 2
         restart = min(limit, int(np.clip(room / sum(sizes[: 1 + keep]), memory.SHORTEST_RESTART, LONGEST_RESTART)))
@@ -116,11 +112,11 @@ class LinearSolver:
         return Status[outcome], history
 
 
-def _near(old: Operator, new: Operator) -> bool:
+def _similar_viscosity(old: Operator, new: Operator) -> bool:
     if old.space is not new.space:
         return False
-    least, greatest = span(new.space.comm, new.tangent.viscosity / old.tangent.viscosity)
-    return max(greatest, 1 / least) < BORROWED_CHANGE
+    least, greatest = global_range(new.space.comm, new.tangent.viscosity / old.tangent.viscosity)
+    return max(greatest, 1 / least) < REUSE_CHANGE
 
 
 def _choose(operator: Operator, options: Options) -> str:
@@ -137,5 +133,5 @@ def _direct_pays(operator: Operator) -> bool:
     """Factors are made on one rank, and their cost grows faster than multigrid's but not with the contrast."""
     space = operator.space
     limit = 2e6 if operator.contrast > DIRECT_CONTRAST or operator.anisotropic else 5e4
-    fits = not anywhere(space.comm, space.unknowns * memory.FACTOR_BYTES_PER_UNKNOWN > memory.free(space.comm))
+    fits = not on_any_rank(space.comm, space.unknowns * memory.FACTOR_BYTES_PER_UNKNOWN > memory.free(space.comm))
     return space.dim == 2 and space.unknowns * space.comm.size < limit and fits

@@ -8,10 +8,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pdeinfer.linalg.parallel import anywhere, span
-
-from .operators import GREATEST_CONTRAST, Operator, Tangent
-from .space import Space
+from pdeinfer.linalg.parallel import global_range, on_any_rank
+from pdeinfer.stokes.discretisation.operators import GREATEST_CONTRAST, Operator, Tangent
+from pdeinfer.stokes.discretisation.space import Space
 
 AT_REST = 1e-30  # laws never see a smaller strain rate, so they may divide by it
 _STEP = 1e-6
@@ -55,7 +54,7 @@ class Material:
         self.rate = np.maximum(second_invariant(self.strain_rate), floor)
         self._result = law.function(space.quadrature.points, self.rate, self.pressure)
         self.viscosity = self._checked(self._result.value if isinstance(self._result, Viscosity) else self._result)
-        least, greatest = span(space.comm, np.nan_to_num(self.viscosity, nan=0.0, posinf=np.inf))
+        least, greatest = global_range(space.comm, np.nan_to_num(self.viscosity, nan=0.0, posinf=np.inf))
         self.valid = 0 < greatest < least * GREATEST_CONTRAST
 
     @cached_property
@@ -83,9 +82,9 @@ class Material:
         """The true derivative of the stress, or with `dual` in place of one `direction` the perturbed one."""
         slope, pressure_slope = self.slopes
         anisotropy, coupling = None, None
-        if anywhere(self.space.comm, slope):
+        if on_any_rank(self.space.comm, slope):
             anisotropy = (slope[..., None, None] * self.direction, self.direction if dual is None else dual)
-        if anywhere(self.space.comm, pressure_slope):
+        if on_any_rank(self.space.comm, pressure_slope):
             coupling = (2 * self.viscosity * pressure_slope)[..., None, None] * self.strain_rate
         return Tangent(self.viscosity, anisotropy, coupling)
 

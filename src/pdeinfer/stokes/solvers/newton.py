@@ -4,15 +4,14 @@ import logging
 
 import numpy as np
 
-from pdeinfer.linalg.parallel import anywhere, total
+from pdeinfer.linalg.parallel import allreduce, on_any_rank
+from pdeinfer.stokes.discretisation.operators import Operator
+from pdeinfer.stokes.discretisation.rheology import Law, Material, linearised_stress
+from pdeinfer.stokes.discretisation.space import Space
+from pdeinfer.stokes.solvers.linear import LinearSolver, Options
+from pdeinfer.stokes.solvers.status import Report, Status
 
-from .linear import LinearSolver, Options
-from .operators import Operator
-from .rheology import Law, Material, linearised_stress
-from .space import Space
-from .status import Report, Status
-
-log = logging.getLogger(__name__)
+log = logging.getLogger("pdeinfer.stokes.newton")
 
 LOOSEST_TOLERANCE = 0.1
 FIRST_TOLERANCE = 1e-4  # for the linear solve that starts from rest
@@ -58,7 +57,7 @@ class Newton:
 
     def _advance(self) -> Status | None:
         """Take one step, or say why not."""
-        if not self.material.valid or anywhere(self.space.comm, ~np.isfinite(self.material.slopes)):
+        if not self.material.valid or on_any_rank(self.space.comm, ~np.isfinite(self.material.slopes)):
             self.residuals.append(np.nan)
             return Status.BAD_VISCOSITY
         picard = self.material.picard
@@ -68,9 +67,9 @@ class Newton:
             self.flow, self.material = self.lift.copy(), Material(self.space, self.law, self.lift)
             return self._advance()
         self.residuals.append(size / (reference or 1))
-        return self._verdict() or self._step(residual, size)
+        return self._stopping_status() or self._step(residual, size)
 
-    def _verdict(self) -> Status | None:
+    def _stopping_status(self) -> Status | None:
         *earlier, last = self.residuals
         levelled = bool(earlier) and last > earlier[-1] / 2
         if last == 0 or (last <= self.options.rtol and (self.settled or levelled)):
@@ -82,17 +81,18 @@ class Newton:
     def _step(self, residual: np.ndarray, size: float) -> Status | None:
         operator = self._linearise()
         self.solver = LinearSolver(operator, self.options, self.solver)
-        step, report = self.solver.solve(residual, self._tolerance())
+        step, report = self.solver.solve(residual, self._forcing_term())
         self.linear.append(report)
         if not report.residuals[-1] < 0.9:
             return Status.STAGNATED if report.status is Status.STAGNATED else Status.LINEAR_SOLVE_FAILED
-        length, material = self._search(step, size)
+        length, material = self._line_search(step, size)
         if material is None:
             return Status.LINE_SEARCH_FAILED
         if self.options.linearisation == "stress-velocity":
             self._update_stress(operator, step, length)
         self.flow, self.material, self.cold = self.flow + length * step, material, False
-        change, speed = (total(self.space.comm, np.abs(self.space.split(x)[1]).max(), "MAX") for x in (step, self.flow))
+        largest = [np.abs(self.space.split(x)[1]).max() for x in (step, self.flow)]
+        change, speed = allreduce(self.space.comm, largest, "MAX")
         self.settled = change <= self.options.rtol**0.5 * speed
         return None
 
@@ -102,11 +102,10 @@ class Newton:
     def _linearise(self) -> Operator:
         if self.cold or self.options.linearisation == "picard":
             return self.material.picard
-        return Operator(
-            self.space, self.material.tangent(None if self.stress is None else self.material.dual(self.stress))
-        )
+        dual = None if self.stress is None else self.material.dual(self.stress)
+        return Operator(self.space, self.material.tangent(dual))
 
-    def _tolerance(self) -> float:
+    def _forcing_term(self) -> float:
         """Eisenstat and Walker's second choice, but no tighter than the last step needs."""
         if self.cold:
             return FIRST_TOLERANCE
@@ -124,7 +123,7 @@ class Newton:
         start = current if self.stress is None else self.stress
         self.stress = start + length * (predicted - start)
 
-    def _search(self, step: np.ndarray, size: float) -> tuple[float, Material | None]:
+    def _line_search(self, step: np.ndarray, size: float) -> tuple[float, Material | None]:
         """Shorten the step until it does not go far past the least dissipation along it, or lowers the residual.
 
         The residual's work along the step is the downward slope of the dissipation potential, which need not be
@@ -133,18 +132,15 @@ class Newton:
         space, length = self.space, 1.0
         pressure_step, velocity_step = step.copy(), step.copy()
         space.split(pressure_step)[1][:] = space.split(velocity_step)[0][:] = 0
-        descent = total(space.comm, self._residual(self.material, self.flow + pressure_step) @ velocity_step)
+        descent = allreduce(space.comm, self._residual(self.material, self.flow + pressure_step) @ velocity_step)
         while length >= SHORTEST_STEP:
             trial = Material(space, self.law, self.flow + length * step)
             shrink = 0.25
             if trial.valid:
                 residual = self._residual(trial, self.flow + pressure_step + length * velocity_step)
-                slope = total(space.comm, residual @ velocity_step)
-                if (
-                    self.cold
-                    or slope >= -0.5 * descent
-                    or self.material.picard.norm(residual) < (1 - 0.1 * length) * size
-                ):
+                slope = allreduce(space.comm, residual @ velocity_step)
+                acceptable = self.cold or slope >= -0.5 * descent
+                if acceptable or self.material.picard.norm(residual) < (1 - 0.1 * length) * size:
                     return length, trial
                 shrink = np.clip(descent / (descent - slope), 0.1, 0.7) if descent > 0 else shrink
             length *= shrink

@@ -39,6 +39,7 @@ class Domain(ABC):
         """The outward unit normal at points of a side."""
 
     def side(self, name: str) -> tuple[int, int]:
+        """The axis and the end of the named side."""
         if name not in self.sides:
             raise ValueError(f"this domain has no side {name!r}; its sides are {', '.join(self.sides)}")
         return self.sides[name]

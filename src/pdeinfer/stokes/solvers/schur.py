@@ -6,11 +6,10 @@ import numpy as np
 import scipy.sparse as sp
 
 from pdeinfer.mesh import cube
-
-from .boundary import Constraints, NoSlip, Traction, Velocity, sides_with
-from .cells import pack
-from .multigrid import Cycle, Level, Smoother, assembled_cycle
-from .operators import Operator
+from pdeinfer.stokes.discretisation.boundary import Constraints, NoSlip, Traction, Velocity, sides_with
+from pdeinfer.stokes.discretisation.cells import pack
+from pdeinfer.stokes.discretisation.operators import Operator
+from pdeinfer.stokes.solvers.multigrid import Cycle, Level, Smoother, assembled_cycle
 
 WALL_CELLS = 8  # along no-slip walls, cells narrower than 1/8 of the domain get a heavier weight
 
@@ -23,6 +22,8 @@ def inverse_mass(operator: Operator) -> np.ndarray:
 
 
 class WeightedMass:
+    """The inverse of the pressure mass matrix weighted by 1 / viscosity."""
+
     def __init__(self, operator: Operator, dtype: str) -> None:
         blocks = inverse_mass(operator).astype(dtype)
         self.inverse = sp.bsr_array((blocks, np.arange(len(blocks)), np.arange(len(blocks) + 1)))
@@ -66,10 +67,12 @@ class PressurePoisson:
         self.space.nodes.expand(force)
 
     def divergence(self, velocity: np.ndarray, mass: np.ndarray) -> None:
+        """mass = B velocity."""
         mass.fill(0)
         self.operator.add(self.batches, velocity=velocity, mass=mass)
 
     def apply(self, pressure: np.ndarray, mass: np.ndarray) -> None:
+        """mass = B W B' pressure."""
         self.divergence(self.gradient(pressure), mass)
 
     def multigrid(self) -> Cycle:
@@ -93,7 +96,7 @@ class PressurePoisson:
         """Exact on boxes without hanging nodes, and close elsewhere."""
         space, rule = self.space, self.space.quadrature
         lumped = self.lumped.copy()
-        lumped[space.constraints.fixed] = 0
+        lumped[space.constraints.dirichlet] = 0
         gradients = cube.shape_gradients(space.degree, rule.xi)
         entries = np.einsum("q,qm,qna->anm", rule.reference_weights, space.modes, gradients) ** 2
         metric = np.einsum("cqai,cqai,cq->ca", rule.inverse, rule.inverse, (rule.volume / self.operator.area) ** 2)

@@ -5,11 +5,10 @@ import copy
 import numpy as np
 
 from pdeinfer.mesh import cube
-
-from .coarse import CoarseSolver
-from .multigrid import viscous_cycle
-from .operators import Operator
-from .schur import WeightedBFBT, WeightedMass, inverse_mass
+from pdeinfer.stokes.discretisation.operators import Operator
+from pdeinfer.stokes.solvers.coarse import CoarseSolver
+from pdeinfer.stokes.solvers.multigrid import viscous_cycle
+from pdeinfer.stokes.solvers.schur import WeightedBFBT, WeightedMass, inverse_mass
 
 
 class BlockTriangular:
@@ -56,11 +55,11 @@ class AugmentedLagrangian:
         self.factors = CoarseSolver(matrix, space.constraints, null)
         self.force, self.velocity = np.zeros((2, space.constraints.size))
 
-    def lent_to(self, operator: Operator) -> "AugmentedLagrangian":
+    def reused_for(self, operator: Operator) -> "AugmentedLagrangian":
         """The same factors as a preconditioner for a nearby operator, which has its own unit of stiffness."""
-        lent = copy.copy(self)
-        lent.ratio = operator.stiffness / self.operator.stiffness
-        return lent
+        reused = copy.copy(self)
+        reused.ratio = operator.stiffness / self.operator.stiffness
+        return reused
 
     def __call__(self, b: np.ndarray, x: np.ndarray) -> None:
         space = self.space

@@ -6,8 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from pdeinfer.mesh.cube import lattice
-
-from .domains import Domain
+from pdeinfer.stokes.mesh.domains import Domain
 
 
 class Forest:
@@ -32,6 +31,7 @@ class Forest:
 
     @classmethod
     def uniform(cls, domain: Domain, depth: int) -> "Forest":
+        """The forest whose leaves are all at one depth."""
         trees = domain.patches * domain.roots.prod()
         return cls(domain, [np.arange(trees << domain.dim * level) for level in range(depth)])
 

@@ -6,12 +6,11 @@ from functools import cached_property
 import numpy as np
 import scipy.sparse as sp
 
-from pdeinfer.linalg.parallel import total
+from pdeinfer.linalg.parallel import allreduce
 from pdeinfer.linalg.sparse import Interpolation
 from pdeinfer.mesh import cube
-
-from .cells import Batches, Quadrature
-from .nodes import Nodes
+from pdeinfer.stokes.discretisation.cells import Batches, Quadrature
+from pdeinfer.stokes.discretisation.nodes import Nodes
 
 # Meshes are coarsened until they have this few nodes, for which a sparse factorisation costs less than another level.
 COARSEST_NODES = {2: 3000, 3: 1000}
@@ -26,7 +25,7 @@ class Transfer:
 
     def __init__(self, fine: Nodes, coarse: Nodes) -> None:
         self.fine, self.coarse = fine, coarse
-        leaves, centres = coarse.forest.find(*_centres(fine))
+        leaves, centres = coarse.forest.find(*fine.centres)
         # A fine cell is either one of the children of the coarse cell that covers it, or that cell itself.
         child = np.where(centres[:, 0] == 0.5, 2**fine.dim, (centres > 0.5) @ 2 ** np.arange(fine.dim))
         table = cube.shape_values(coarse.degree, np.vstack([*fine.in_parent, fine.xi]))
@@ -39,12 +38,9 @@ class Transfer:
         self.prolong, self.restrict = Interpolation(owned), Interpolation(owned.T)
 
 
-def _centres(nodes: Nodes) -> tuple[np.ndarray, np.ndarray]:
-    patch, t = nodes.forest.coordinates(nodes.leaves, np.full((1, nodes.dim), 0.5))
-    return patch[:, 0], t[:, 0]
-
-
 class Hierarchy:
+    """The levels of multigrid below the `finest` nodes, each made when it is first needed."""
+
     def __init__(self, finest: Nodes, quadrature: Quadrature) -> None:
         self.finest, self.quadrature = finest, quadrature
         self._batches: dict[tuple[int, str], Batches] = {}
@@ -74,10 +70,10 @@ class Hierarchy:
     def _descend(self, fine: Nodes) -> Iterator[Transfer]:
         if fine.degree > 1:
             coarse = Nodes(fine.forest, fine.leaves, (fine.degree + 1) // 2, fine.comm)
-        elif fine.forest.depth and total(fine.comm, fine.owned) > COARSEST_NODES[fine.dim]:
+        elif fine.forest.depth and allreduce(fine.comm, fine.owned) > COARSEST_NODES[fine.dim]:
             everywhere = np.ones(len(fine.forest), dtype=bool)
             forest = fine.forest.adapted(~everywhere, everywhere)
-            coarse = Nodes(forest, np.unique(forest.find(*_centres(fine))[0]), 1, fine.comm)
+            coarse = Nodes(forest, np.unique(forest.find(*fine.centres)[0]), 1, fine.comm)
         else:
             return
         yield Transfer(fine, coarse)

@@ -5,11 +5,10 @@ from functools import cached_property
 import numpy as np
 import scipy.sparse as sp
 
-from pdeinfer.linalg.parallel import Comm, Halo, elect_owners, total
+from pdeinfer.linalg.parallel import Comm, Halo, allreduce, elect_owners
 from pdeinfer.linalg.sparse import Interpolation, incidence, pattern
 from pdeinfer.mesh import cube
-
-from .forest import Forest
+from pdeinfer.stokes.mesh.forest import Forest
 
 
 class Nodes:
@@ -50,12 +49,14 @@ class Nodes:
         self._interpolate, self._distribute = Interpolation(self.hanging), Interpolation(self.hanging.T)
 
     def expand(self, x: np.ndarray) -> None:
+        """Fill in the ghosts and the hanging nodes from the owned ones."""
         rows = x.reshape(self.size, -1)
         self.halo.fill(rows)
         rows[self.free :] = 0
         self._interpolate.add(x, x, rows.shape[1])
 
     def collect(self, y: np.ndarray) -> None:
+        """The transpose of `expand`."""
         rows = y.reshape(self.size, -1)
         self._distribute.add(y, y, rows.shape[1])
         self.halo.accumulate(rows)
@@ -83,15 +84,14 @@ class Nodes:
         """The free nodes that each cell couples, with repeats to fill the rows: masters stand for hanging nodes."""
         coupled = incidence(self.cells, self.size) @ pattern(self.conforming)
         counts = np.diff(coupled.indptr)
-        longest = int(total(self.comm, counts.max(), "MAX"))
+        longest = int(allreduce(self.comm, counts.max(), "MAX"))
         return coupled.indices[coupled.indptr[:-1, None] + np.arange(longest) % counts[:, None]]
 
     @property
-    def places(self) -> np.ndarray:
-        """The cells' centres, in coordinates along which cuts follow their faces if the domain has one patch."""
+    def centres(self) -> tuple[np.ndarray, np.ndarray]:
+        """The patches and patch coordinates of the cells' centres."""
         patch, t = self.forest.coordinates(self.leaves, np.full((1, self.dim), 0.5))
-        domain = self.forest.domain
-        return (t * self.forest.extent() if domain.patches == 1 else domain.position(patch, t))[:, 0]
+        return patch[:, 0], t[:, 0]
 
     @cached_property
     def coordinates(self) -> tuple[np.ndarray, np.ndarray]:

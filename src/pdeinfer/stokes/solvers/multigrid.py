@@ -1,6 +1,7 @@
 """V-cycles with Chebyshev-Jacobi smoothing and Galerkin coarse operators."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Protocol
 
 import numpy as np
@@ -9,14 +10,13 @@ from scipy.linalg import eigvalsh_tridiagonal
 
 from pdeinfer.linalg import threads
 from pdeinfer.linalg.krylov import Map
-from pdeinfer.linalg.parallel import Comm, total
+from pdeinfer.linalg.parallel import Comm, allreduce
 from pdeinfer.linalg.sparse import BlockMatrix, galerkin, kernel
-
-from . import kernels
-from .boundary import Constraints
-from .coarse import CoarseSolver
-from .hierarchy import Transfer
-from .operators import Operator
+from pdeinfer.stokes.discretisation import kernels
+from pdeinfer.stokes.discretisation.boundary import Constraints
+from pdeinfer.stokes.discretisation.hierarchy import Transfer
+from pdeinfer.stokes.discretisation.operators import Operator
+from pdeinfer.stokes.solvers.coarse import CoarseSolver
 
 LANCZOS_STEPS = 10
 SMOOTHED_RANGE = 8  # the ratio of the largest to the smallest eigenvalue that smoothing damps
@@ -24,35 +24,22 @@ SAFETY = 1.15  # Lanczos approaches the largest eigenvalue from below
 
 
 class Cycle(Protocol):
+    """An approximate inverse, such as a V-cycle."""
+
     def cycle(self, b: np.ndarray, x: np.ndarray) -> None:
         """Set the owned entries of x to an approximate solution for the load b."""
 
 
 @kernel
-def _first_step(
-    first: int, last: int, gain: float, scale: np.ndarray, b: np.ndarray, step: np.ndarray, x: np.ndarray
-) -> None:
-    scale, b, step, x = scale[first:last], b[first:last], step[first:last], x[first:last]
-    for i in range(last - first):
-        x[i] = step[i] = gain * scale[i] * b[i]
-
-
-@kernel
-def _next_step(
-    first: int,
-    last: int,
-    gain: float,
-    scale: np.ndarray,
-    b: np.ndarray,
-    step: np.ndarray,
-    x: np.ndarray,
-    keep: float,
-    ax: np.ndarray,
-) -> None:
+def _chebyshev_step(first, last, gain, keep, scale, b, ax, step, x, from_zero):  # type: ignore[no-untyped-def]
     scale, b, step, x, ax = scale[first:last], b[first:last], step[first:last], x[first:last], ax[first:last]
-    for i in range(last - first):
-        step[i] = keep * step[i] + gain * scale[i] * (b[i] - ax[i])
-        x[i] += step[i]
+    if from_zero:
+        for i in range(last - first):
+            x[i] = step[i] = gain * scale[i] * b[i]
+    else:
+        for i in range(last - first):
+            step[i] = keep * step[i] + gain * scale[i] * (b[i] - ax[i])
+            x[i] += step[i]
 
 
 class Smoother:
@@ -72,13 +59,15 @@ class Smoother:
         self.factors = np.array(factors, dtype=self.dtype)
 
     def smooth(self, b: np.ndarray, x: np.ndarray, from_zero: bool) -> None:
-        if from_zero:
-            threads.run(_first_step, self.shares, self.factors[0, 0], self.scale, b, self.step, x)
-        for gain, keep in self.factors[int(from_zero) :]:
-            self.apply(x, self.product)
-            threads.run(_next_step, self.shares, gain, self.scale, b, self.step, x, keep, self.product)
+        """Improve x for the load b."""
+        for gain, keep in self.factors:
+            if not from_zero:
+                self.apply(x, self.product)
+            threads.run(_chebyshev_step, self.shares, gain, keep, self.scale, b, self.product, self.step, x, from_zero)
+            from_zero = False
 
     def residual(self, b: np.ndarray, x: np.ndarray) -> np.ndarray:
+        """b - A x, in a buffer that the next call overwrites."""
         self.apply(x, self.product)
         return np.subtract(b, self.product, out=self.product)
 
@@ -87,7 +76,7 @@ class Smoother:
         vector = np.random.default_rng(comm.rank).random(self.owned, dtype=self.dtype) - 0.5
         previous, diagonal, beside = np.zeros_like(vector), [], []
         for _ in range(LANCZOS_STEPS):
-            length = float(total(comm, vector @ vector)) ** 0.5
+            length = float(allreduce(comm, vector @ vector)) ** 0.5
             if length < 1e-5:
                 break
             vector /= length
@@ -95,7 +84,7 @@ class Smoother:
             self.apply(self.step, self.product)
             image = root * self.product[: self.owned]
             beside.append(length)
-            diagonal.append(float(total(comm, image @ vector)))
+            diagonal.append(float(allreduce(comm, image @ vector)))
             image -= diagonal[-1] * vector + length * previous
             previous, vector = vector, image
         if not (diagonal and np.isfinite([diagonal, beside]).all()):
@@ -107,13 +96,8 @@ class Level:
     """Smooths, corrects from the `coarser` level, and smooths again. `restrict` and `prolong` add to their targets."""
 
     def __init__(self, smoother: Smoother, restrict: Map, prolong: Map, below: Constraints, coarser: Cycle) -> None:
-        self.smoother, self.restrict, self.prolong, self.below, self.coarser = (
-            smoother,
-            restrict,
-            prolong,
-            below,
-            coarser,
-        )
+        self.smoother, self.below, self.coarser = smoother, below, coarser
+        self.restrict, self.prolong = restrict, prolong
         self.load, self.correction = np.zeros((2, below.size), dtype=smoother.dtype)
 
     def cycle(self, b: np.ndarray, x: np.ndarray) -> None:
@@ -128,25 +112,16 @@ class Level:
 
 
 def _nodal_level(
-    multiply: Map,
-    diagonal: np.ndarray,
-    here: Constraints,
-    below: Constraints,
-    transfer: Transfer,
-    coarser: Cycle,
-    steps: int,
+    multiply: Map, diagonal: np.ndarray, levels: Sequence[Constraints], transfer: Transfer, coarser: Cycle, steps: int
 ) -> Level:
+    here, below = levels[:2]
+
     def apply(x: np.ndarray, y: np.ndarray) -> None:
         here.expand(x)
         multiply(x, y)
         here.collect(y)
 
-    def restrict(fine: np.ndarray, coarse: np.ndarray) -> None:
-        transfer.restrict.add(fine, coarse, here.width)
-
-    def prolong(coarse: np.ndarray, fine: np.ndarray) -> None:
-        transfer.prolong.add(coarse, fine, here.width)
-
+    restrict, prolong = (partial(each.add, width=here.width) for each in (transfer.restrict, transfer.prolong))
     smoother = Smoother(apply, diagonal[: here.owned], here.size, here.nodes.comm, steps)
     return Level(smoother, restrict, prolong, below, coarser)
 
@@ -171,9 +146,7 @@ def assembled_cycle(
         matrix = galerkin(matrix, nodes.conforming)
     diagonal = matrix.diagonal().astype(dtype)
     nodes.collect(diagonal)
-    return _nodal_level(
-        BlockMatrix(matrix, dtype).multiply, diagonal, constraints[0], constraints[1], transfers[0], coarser, steps
-    )
+    return _nodal_level(BlockMatrix(matrix, dtype).multiply, diagonal, constraints, transfers[0], coarser, steps)
 
 
 def viscous_cycle(operator: Operator, dtype: str, steps: int) -> Cycle:
@@ -189,9 +162,7 @@ def viscous_cycle(operator: Operator, dtype: str, steps: int) -> Cycle:
     )
     for index in reversed(range(linear)):
         multiply, diagonal = _matrix_free(operator, constraints[index], dtype)
-        cycle = _nodal_level(
-            multiply, diagonal, constraints[index], constraints[index + 1], transfers[index], cycle, steps
-        )
+        cycle = _nodal_level(multiply, diagonal, constraints[index:], transfers[index], cycle, steps)
     return cycle
 
 

@@ -17,34 +17,21 @@ class _Batch:
     """A batch of cells with Q_degree shape functions and `points` Gauss points along each axis."""
 
     def __init__(
-        self,
-        code: Emitter,
-        batch: Value,
-        nodes: Array,
-        geometry: Array,
-        dim: int,
-        degree: int,
-        points: int,
-        affine: bool,
+        self, code: Emitter, batch: Value, mesh: Any, dim: int, degree: int, points: int, affine: bool
     ) -> None:
-        self.code, self.batch, self.dim, self.degree, self.points, self.affine = (
-            code,
-            batch,
-            dim,
-            degree,
-            points,
-            affine,
-        )
+        self.code, self.batch, self.affine = code, batch, affine
+        self.dim, self.degree, self.points = dim, degree, points
         self.node_count, self.point_count = (degree + 1) ** dim, points**dim
-        self.nodes = self.mine(nodes, self.node_count, 1)
-        self.geometry = self.mine(geometry, dim + 1) if affine else self.mine(geometry, self.point_count, dim * dim + 1)
+        nodes, geometry = mesh
+        self.nodes = self.of_batch(nodes, self.node_count, 1)
+        self.geometry = self.of_batch(geometry, *((dim + 1,) if affine else (self.point_count, dim * dim + 1)))
         line = cube.gauss(points)[0]
         self.interpolation = cube.lagrange(cube.lobatto(degree + 1)[0], line)
         self.derivative = cube.lagrange(line, line, 1)
         self.xi, weights = cube.tensor_rule(cube.gauss(points), dim)
         self.weights = code.table(weights)
 
-    def mine(self, array: Array, *shape: int) -> Array:
+    def of_batch(self, array: Array, *shape: int) -> Array:
         return array.reshape(0, *shape)[self.batch]
 
     def inverse_jacobian(self, q: Value) -> np.ndarray:
@@ -58,7 +45,7 @@ class _Batch:
 
     def material(self, coefficients: Array, q: Value, anisotropic: bool) -> tuple[Value, list[np.ndarray]]:
         rows, columns = np.triu_indices(self.dim)
-        here = self.mine(coefficients, self.point_count, 1 + 2 * anisotropic * len(rows))[q]
+        here = self.of_batch(coefficients, self.point_count, 1 + 2 * anisotropic * len(rows))[q]
         slot = np.zeros((self.dim, self.dim), dtype=int)
         slot[rows, columns] = slot[columns, rows] = range(len(rows))
         tensors = [_objects([here[1 + k * len(rows) + i] for i in range(len(rows))]) for k in range(2 * anisotropic)]
@@ -136,25 +123,15 @@ def _objects(values: list) -> np.ndarray:
     return np.array(values, dtype=object)
 
 
-def stokes(
-    code: Emitter,
-    batch: Value,
-    *arrays: Array,
-    viscous: bool,
-    gradient: bool,
-    divergence: bool,
-    anisotropic: bool,
-    **element: Any,
-) -> None:
+def stokes(code: Emitter, batch: Value, *arrays: Array, terms: tuple[bool, ...], **element: Any) -> None:
     """force += A velocity + scale B' pressure, and mass += scale B velocity: whichever of the three terms are on."""
-    nodes, geometry, coefficients, cell_numbers, scale, velocity, pressure, force, mass = arrays
-    cells = _Batch(code, batch, nodes, geometry, **element)
+    coefficients, cell_numbers, scale, velocity, pressure, force, mass = arrays[2:]
+    viscous, gradient, divergence, anisotropic = terms
+    cells = _Batch(code, batch, arrays[:2], **element)
     modes = code.table(cube.pressure_modes(cells.points - 1, cells.xi))
-    mode_count, rows, factor = (
-        modes.shape[1],
-        cells.mine(cell_numbers, 1),
-        Array(code, scale.pointer, (1,), shared=True)[0] * -1,
-    )
+    mode_count = modes.shape[1]
+    rows = cells.of_batch(cell_numbers, 1)
+    factor = Array(code, scale.pointer, (1,), shared=True)[0] * -1
     tensor, sums = cells.tensor(), code.scratch(mode_count)
     amplitudes = [value * factor for value in code.gather(pressure, rows, mode_count)] if gradient else []
     for mode in range(mode_count):
@@ -163,18 +140,17 @@ def stokes(
         cells.differentiate(velocity, tensor)
     with code.loop(cells.point_count) as q:
         inverse, stress = cells.inverse_jacobian(q), np.zeros((cells.dim, cells.dim), dtype=object)
-        slope = cells.read(tensor, q) @ inverse
+        velocity_gradient = cells.read(tensor, q) @ inverse
         if viscous:
             viscosity, tensors = cells.material(coefficients, q, anisotropic)
-            stress = (slope + slope.T) * viscosity
+            stress = (velocity_gradient + velocity_gradient.T) * viscosity
             for first, second in zip(tensors, tensors[::-1], strict=True):
-                stress += first * (second * slope).sum()
+                stress += first * (second * velocity_gradient).sum()
         if gradient:
-            stress[np.diag_indices(cells.dim)] += sum(a * modes[q, m] for m, a in enumerate(amplitudes)) * cells.weight(
-                q
-            )
+            weighted_pressure = sum(a * modes[q, m] for m, a in enumerate(amplitudes)) * cells.weight(q)
+            stress[np.diag_indices(cells.dim)] += weighted_pressure
         if divergence:
-            outflow = slope.trace() * cells.weight(q)
+            outflow = velocity_gradient.trace() * cells.weight(q)
             for mode in range(mode_count):
                 sums[mode] += outflow * modes[q, mode]
         cells.write(tensor, q, stress @ inverse.T)
@@ -186,23 +162,23 @@ def stokes(
 
 def strain_rate(code: Emitter, batch: Value, *arrays: Array, **element: Any) -> None:
     """The symmetric gradient of the velocity at the quadrature points."""
-    nodes, geometry, velocity, result = arrays
-    cells = _Batch(code, batch, nodes, geometry, **element)
+    velocity, result = arrays[2:]
+    cells = _Batch(code, batch, arrays[:2], **element)
     tensor = cells.tensor()
     cells.differentiate(velocity, tensor)
     with code.loop(cells.point_count) as q:
-        slope = cells.read(tensor, q) @ cells.inverse_jacobian(q)
-        for index, value in enumerate(((slope + slope.T) * 0.5).ravel()):
-            cells.mine(result, cells.point_count, cells.dim**2)[q, index] = value
+        velocity_gradient = cells.read(tensor, q) @ cells.inverse_jacobian(q)
+        for index, value in enumerate(((velocity_gradient + velocity_gradient.T) * 0.5).ravel()):
+            cells.of_batch(result, cells.point_count, cells.dim**2)[q, index] = value
 
 
 def stress_force(code: Emitter, batch: Value, *arrays: Array, **element: Any) -> None:
     """The transpose of `strain_rate`."""
-    nodes, geometry, stress, force = arrays
-    cells = _Batch(code, batch, nodes, geometry, **element)
+    stress, force = arrays[2:]
+    cells = _Batch(code, batch, arrays[:2], **element)
     tensor = cells.tensor()
     with code.loop(cells.point_count) as q:
-        here = cells.mine(stress, cells.point_count, cells.dim**2)[q]
+        here = cells.of_batch(stress, cells.point_count, cells.dim**2)[q]
         values = _objects([here[index] for index in range(cells.dim**2)]).reshape(cells.dim, cells.dim)
         cells.write(tensor, q, (values + values.T) * 0.5 @ cells.inverse_jacobian(q).T)
     cells.integrate(tensor, force)
@@ -210,8 +186,8 @@ def stress_force(code: Emitter, batch: Value, *arrays: Array, **element: Any) ->
 
 def diagonal(code: Emitter, batch: Value, *arrays: Array, anisotropic: bool, **element: Any) -> None:
     """The diagonal of the viscous matrix."""
-    nodes, geometry, coefficients, result = arrays
-    cells = _Batch(code, batch, nodes, geometry, **element)
+    coefficients, result = arrays[2:]
+    cells = _Batch(code, batch, arrays[:2], **element)
     with code.loop(cells.node_count) as i:
         block, laplacian = cells.coupling(i, i, coefficients, anisotropic)
         code.scatter_add(result, cells.nodes[i], list(block.diagonal() + laplacian))
@@ -219,10 +195,10 @@ def diagonal(code: Emitter, batch: Value, *arrays: Array, anisotropic: bool, **e
 
 def matrix(code: Emitter, batch: Value, *arrays: Array, anisotropic: bool, scalar: bool, **element: Any) -> None:
     """Add the viscous matrix, or the `scalar` Laplacian, to the blocks of a sparse matrix that `slots` names."""
-    nodes, geometry, coefficients, slots, blocks = arrays
-    cells = _Batch(code, batch, nodes, geometry, **element)
+    coefficients, slots, blocks = arrays[2:]
+    cells = _Batch(code, batch, arrays[:2], **element)
     with code.loop(cells.node_count) as i, code.loop(cells.node_count) as j:
         block, laplacian = cells.coupling(i, j, coefficients, anisotropic)
         block[np.diag_indices(cells.dim)] += laplacian
-        rows = cells.mine(slots, cells.node_count, cells.node_count, 1)[i, j]
+        rows = cells.of_batch(slots, cells.node_count, cells.node_count, 1)[i, j]
         code.scatter_add(blocks, rows, [laplacian] if scalar else list(block.ravel()))

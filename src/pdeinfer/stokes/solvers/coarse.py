@@ -7,14 +7,14 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 import scipy.sparse as sp
+from scipy.linalg import qr
 
 from pdeinfer.linalg.amg import Solve, gamg_cycle, pyamg_cycle
 from pdeinfer.linalg.multifrontal import Multifrontal
-from pdeinfer.linalg.parallel import Comm, Route, gather, orthonormal, total
+from pdeinfer.linalg.parallel import Comm, Scatter, allreduce, gather, orthonormal
 from pdeinfer.linalg.sparse import galerkin, pattern
-
-from .boundary import Constraints
-from .nodes import Nodes
+from pdeinfer.stokes.discretisation.boundary import Constraints
+from pdeinfer.stokes.discretisation.nodes import Nodes
 
 FACTOR_LIMIT = {2: 100_000, 3: 6000}  # unknowns
 UNKNOWNS_PER_WORKER = 20_000
@@ -42,7 +42,7 @@ class CoarseSolver:
         homes = np.searchsorted(bounds, numbers, side="right") - 1
 
         self.null = orthonormal(comm, null[:, : constraints.owned])
-        self.route = Route(comm, np.repeat(homes[: nodes.owned], width))
+        self.route = Scatter(comm, np.repeat(homes[: nodes.owned], width))
         self._solve: Solve = lambda nothing: nothing
         if smooth is None:
             self._solve = _factor(self._constrained(matrix), nodes, numbers)
@@ -59,7 +59,7 @@ class CoarseSolver:
         x[: self.constraints.owned] = self._deflate(self.route.reply(self._solve(load)))
 
     def _deflate(self, x: np.ndarray) -> np.ndarray:
-        return x - total(self.comm, self.null @ x) @ self.null if len(self.null) else x
+        return x - allreduce(self.comm, self.null @ x) @ self.null if len(self.null) else x
 
     def _constrained(self, matrix: sp.bsr_array) -> sp.bsr_array:
         """A definite matrix that agrees with `matrix` on the constrained functions, apart from the null space.
@@ -82,17 +82,12 @@ class CoarseSolver:
         return sp.bsr_array((blocks, matrix.indices, matrix.indptr), shape=matrix.shape)
 
 
-def _pinned_dofs(comm: Comm, null: np.ndarray) -> list[int]:
-    """This rank's share of a set of unknowns that fix the null space, by elimination with pivoting."""
-    pins, null = [], null.copy()
-    for vector in null:
-        best = int(np.abs(vector).argmax()) if len(vector) else None
-        offers = comm.allgather((0.0, None, 0.0) if best is None else (abs(vector[best]), null[:, best], vector[best]))
-        winner = int(np.argmax([offer[0] for offer in offers]))
-        if winner == comm.rank and best is not None:
-            pins.append(best)
-        null -= np.outer(offers[winner][1], vector / offers[winner][2])
-    return pins
+def _pinned_dofs(comm: Comm, null: np.ndarray) -> np.ndarray:
+    """This rank's share of a set of unknowns that fix the null space: a pivoted QR on each rank, then on its picks."""
+    picks = qr(null, mode="r", pivoting=True)[1][: len(null)]
+    offers = comm.allgather(null[:, picks])
+    winners = qr(np.hstack(offers), mode="r", pivoting=True)[1][: len(null)]
+    return picks[np.isin(np.arange(len(picks)) + sum(offer.shape[1] for offer in offers[: comm.rank]), winners)]
 
 
 def _gather_rows(
@@ -100,7 +95,7 @@ def _gather_rows(
 ) -> sp.bsr_array:
     """Sum the ranks' matrices into one, of which rank r holds the block rows from bounds[r] to bounds[r + 1]."""
     lengths, count, width = np.diff(local.indptr), bounds[-1], local.blocksize[0]
-    route = Route(comm, np.repeat(homes, lengths))
+    route = Scatter(comm, np.repeat(homes, lengths))
     places = route.send(np.repeat(numbers, lengths) * count + numbers[local.indices])
     places, slots = np.unique(places, return_inverse=True)
     entries = route.send(local.data).reshape(-1, width**2).T
@@ -125,7 +120,9 @@ def _factor(blocks: sp.bsr_array, nodes: Nodes, numbers: np.ndarray) -> Solve:
     plans = _plans.setdefault(nodes, {})
     if width not in plans:
         dofs = (numbers[:, None] * width + np.arange(width)).astype(np.int32)
-        cells, places = (gather(comm, each) for each in (dofs[nodes.conforming_cells], nodes.places))
+        (patch, t), domain = nodes.centres, nodes.forest.domain
+        places = t * domain.roots if domain.patches == 1 else domain.position(patch, t)  # cuts then follow faces
+        cells, places = gather(comm, dofs[nodes.conforming_cells]), gather(comm, places)
         rows, columns = (gather(comm, dofs[each]) for each in pattern(blocks).tocoo().coords)
         plans[width] = None
         if comm.rank == 0:

@@ -3,7 +3,7 @@
 import math
 import platform
 
-from pdeinfer.linalg.parallel import Comm, anywhere
+from pdeinfer.linalg.parallel import Comm, on_any_rank
 from pdeinfer.memory import available_bytes
 
 # Peak use per unknown of a multigrid solve apart from its Krylov vectors, and of a Krylov iteration.
@@ -14,6 +14,7 @@ SHORTEST_RESTART = 20
 
 
 def unknowns(cells: int, dim: int, degree: int) -> int:
+    """About how many unknowns so many cells have."""
     return cells * (dim * degree**dim + math.comb(degree - 1 + dim, dim))
 
 
@@ -24,10 +25,11 @@ def free(comm: Comm) -> float:
 
 
 def require(comm: Comm, cells: int, dim: int, degree: int) -> None:
+    """Raise `MemoryError` on all ranks if a solve on so many cells cannot fit on one of them."""
     count = unknowns(cells, dim, degree)
     needed = count * (BYTES_PER_UNKNOWN + SHORTEST_RESTART * BYTES_PER_ITERATION) / comm.size
     room = free(comm)
-    if anywhere(comm, needed > room):
+    if on_any_rank(comm, needed > room):
         raise MemoryError(
             f"a mesh of {cells:,} cells of degree {degree} has about {count:,} unknowns and needs about "
             f"{needed / 1e9:,.1f} GB on each of {comm.size} rank(s), but {room / 1e9:,.1f} GB are available; "

@@ -7,11 +7,10 @@ import numpy as np
 
 from pdeinfer.linalg.sparse import kernel
 from pdeinfer.mesh import cube
-
-from .domains import Domain
-from .fields import Field, sample
-from .mesh import Mesh
-from .nodes import Nodes
+from pdeinfer.stokes.discretisation.nodes import Nodes
+from pdeinfer.stokes.mesh.domains import Domain
+from pdeinfer.stokes.mesh.fields import Field, sample
+from pdeinfer.stokes.mesh.mesh import Mesh
 
 
 @dataclass(frozen=True)
@@ -62,12 +61,12 @@ def _on_side(nodes: Nodes, side: str) -> np.ndarray:
 
 
 @kernel
-def _project(x: np.ndarray, fixed: np.ndarray, sliding: np.ndarray, normals: np.ndarray, unit: tuple) -> None:
+def _project(x: np.ndarray, dirichlet: np.ndarray, free_slip: np.ndarray, normals: np.ndarray, unit: tuple) -> None:
     width = len(unit)
-    for node in fixed:
+    for node in dirichlet:
         for i in range(width):
             x[node * width + i] = 0
-    for k, node in enumerate(sliding):
+    for k, node in enumerate(free_slip):
         along = 0.0
         for i in range(width):
             along += normals[k, i] * x[node * width + i]
@@ -76,33 +75,37 @@ def _project(x: np.ndarray, fixed: np.ndarray, sliding: np.ndarray, normals: np.
 
 
 class Constraints:
-    """Holds owned nodes still on the `fixed` sides, and lets them move only tangentially on the `sliding` ones.
+    """Holds owned nodes still on the `dirichlet` sides, and lets them move only tangentially on the `free_slip` ones.
 
-    Sides meet at right angles, so a node on two sliding sides is projected once for each.
+    Sides meet at right angles, so a node on two free-slip sides is projected once for each.
     """
 
-    def __init__(self, nodes: Nodes, width: int, fixed: Iterable[str], sliding: Iterable[str] = ()) -> None:
+    def __init__(self, nodes: Nodes, width: int, dirichlet: Iterable[str], free_slip: Iterable[str] = ()) -> None:
         self.nodes, self.width = nodes, width
         self.size, self.owned = nodes.size * width, nodes.owned * width
         none = np.empty(0, dtype=np.int64)
-        self.fixed = np.unique(np.concatenate([none, *(_on_side(nodes, side) for side in fixed)]))
-        rows = {side: _on_side(nodes, side) for side in sliding}
-        self.sliding = np.concatenate([none, *rows.values()])
+        self.dirichlet = np.unique(np.concatenate([none, *(_on_side(nodes, side) for side in dirichlet)]))
+        rows = {side: _on_side(nodes, side) for side in free_slip}
+        self.free_slip = np.concatenate([none, *rows.values()])
         normals = (nodes.forest.domain.normal(side, nodes.positions[rows[side]]) for side in rows)
         self.normals = np.concatenate([np.empty((0, width)), *normals])
 
     @classmethod
     def of_velocity(cls, nodes: Nodes, conditions: Mapping[str, Condition]) -> "Constraints":
+        """The constraints that boundary conditions put on the velocity."""
         return cls(nodes, nodes.dim, sides_with(conditions, NoSlip, Velocity), sides_with(conditions, FreeSlip))
 
     def project(self, x: np.ndarray) -> None:
-        _project(x, self.fixed, self.sliding, self.normals, (0,) * self.width)
+        """Zero the Dirichlet nodes, and the normal component at free-slip nodes."""
+        _project(x, self.dirichlet, self.free_slip, self.normals, (0,) * self.width)
 
     def expand(self, x: np.ndarray) -> None:
+        """Project, then fill in the ghosts and the hanging nodes."""
         self.project(x)
         self.nodes.expand(x)
 
     def collect(self, y: np.ndarray) -> None:
+        """The transpose of `expand`."""
         self.nodes.collect(y)
         self.project(y)
 
@@ -116,6 +119,7 @@ class Constraints:
 
 
 def sides_with(conditions: Mapping[str, Condition], *kinds: type) -> list[str]:
+    """The sides whose condition is of one of these kinds."""
     return [side for side, condition in conditions.items() if isinstance(condition, kinds)]
 
 

@@ -5,6 +5,8 @@ from enum import Enum
 
 
 class Status(Enum):
+    """How a solve ended. The value says what to do about a failure."""
+
     CONVERGED = "converged"
     ITERATION_LIMIT = "the iteration limit was reached; raise it, or resolve the viscosity better"
     STAGNATED = "the residual stopped falling; the tolerance may be below what rounding allows at this contrast"
@@ -27,10 +29,12 @@ class Report:
 
     @property
     def converged(self) -> bool:
+        """Whether the tolerance was met."""
         return self.status is Status.CONVERGED
 
     @property
     def iterations(self) -> int:
+        """The number of Krylov iterations, or of nonlinear steps."""
         return len(self.residuals) - 1
 
     def __str__(self) -> str:

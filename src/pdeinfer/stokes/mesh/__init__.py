@@ -1,0 +1,1 @@
+"""Domains, their forests of quadtrees or octrees, and the partition between ranks."""

@@ -1,0 +1,1 @@
+"""Block preconditioners, geometric multigrid, and the linear and nonlinear solvers that use them."""
