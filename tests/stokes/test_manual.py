@@ -10,4 +10,8 @@ def test_the_manual_example_runs_without_jax_or_the_rest_of_the_package(tmp_path
     printed = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, check=True)
     *lines, modules = printed.stdout.splitlines()
     assert lines[0].startswith("converged") and (tmp_path / "out" / "fault.vtu").exists()
-    assert not [name for name in modules.split() if re.match(r"jax|pdeinfer\.(?!stokes|reference)", name)]
+    assert not [
+        name
+        for name in modules.split()
+        if re.match(r"jax|mpi4py|pdeinfer\.(?!stokes|linalg|mesh|caches|errors|memory|ranks)", name)
+    ]
