@@ -78,7 +78,7 @@ def test_tangents_have_rate_two(model):
 def test_hessian_products_have_rate_two_and_are_symmetric(model):
     rng = np.random.default_rng(2)
     latent, direction, other = rng.standard_normal((3, model.size))
-    target = rng.standard_normal(model.rows)
+    target = rng.standard_normal(len(model.observe(latent[None])[0]))
 
     def gradient(at):
         linear = model.linearize(at)
@@ -101,7 +101,8 @@ def linear(model):
 @given(count=st.integers(1, 19), seed=st.integers(0, 99))
 def test_the_adjoint_is_the_transpose_for_any_number_of_vectors(model, linear, count, seed):
     rng = np.random.default_rng(seed)
-    tangents, weights = rng.standard_normal((count, model.size)), rng.standard_normal((count, model.rows))
+    tangents = rng.standard_normal((count, model.size))
+    weights = rng.standard_normal((count, len(linear.value)))
     assert linear.jvp(tangents) @ weights.T == pytest.approx(tangents @ linear.vjp(weights).T, rel=1e-8, abs=1e-8)
 
 

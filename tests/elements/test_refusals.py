@@ -59,7 +59,7 @@ STOKES = {
 def test_obstacles(solved, changes, words):
     problem = Problem(**HEAT | changes)
     assert words in elements.obstacle(problem.statement)
-    with pytest.raises(InputError, match="network"):
+    with pytest.raises(InputError, match="elements cannot"):
         solved(problem)
 
 

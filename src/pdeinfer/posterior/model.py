@@ -92,6 +92,7 @@ class Traits:
     start: np.ndarray | None = None  # a latent vector that fits the data, if one is known
     differentiable: bool = True  # else `linearize` takes finite differences
     thread_safe: bool = False
+    separate_tables: tuple[tuple[int, ...], ...] = ()  # sets of fitted tables, by index, that can be solved apart
     near_fit_only: bool = False  # too slow or too rough at draws of the prior, for a search for modes or a plot
     overparameterised: bool = False  # as a network is: each mode has countless copies, and zero is a saddle point
     linear: bool = False  # whether the fields are linear in the latents

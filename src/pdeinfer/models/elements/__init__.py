@@ -58,7 +58,7 @@ def restore(statement: Statement, settings: ElementsSettings, state: Mapping[str
     from pdeinfer.models.elements.refinement import RefinableElements
 
     kind = RefinableElements if settings.refine else Elements
-    model = kind(_form(statement), settings, Resolution(*map(int, state["resolution"])))
+    model = kind(_form(statement), settings, Resolution.from_state(state))
     model.centre_on(next(iter(state["centres"]), None))
     return model
 

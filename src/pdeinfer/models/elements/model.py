@@ -1,8 +1,9 @@
-"""The finite-element model at one resolution."""
+"""The finite-element model at one resolution. An observation solves just the systems that it reads."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import astuple, replace
+from dataclasses import replace
 from functools import cache, cached_property, partial
 from typing import Any, Self
 
@@ -11,35 +12,37 @@ import numpy as np
 from pdeinfer.errors import InputError
 from pdeinfer.mesh.mesh import Mesh
 from pdeinfer.models.elements.discretisation.assembly import Assembly
-from pdeinfer.models.elements.discretisation.coefficients import TRAJECTORY
 from pdeinfer.models.elements.discretisation.grading import graded
-from pdeinfer.models.elements.discretisation.resolution import (
-    Resolution,
-    element_order,
-    mesh_lines,
-    space_axes,
-    stated_cells,
-    time_steps,
-)
-from pdeinfer.models.elements.discretisation.spaces import Box, Unstructured
+from pdeinfer.models.elements.discretisation.layout import Layout, layouts
+from pdeinfer.models.elements.discretisation.resolution import Resolution, element_order, space_axes, stated_cells
+from pdeinfer.models.elements.discretisation.spaces import Box, Space, Unstructured
 from pdeinfer.models.elements.form.structure import fields_in
 from pdeinfer.models.elements.form.weak import Form
 from pdeinfer.models.elements.parameters import Variables, as_variables
-from pdeinfer.models.elements.solvers.adjoint import Sensitivity
+from pdeinfer.models.elements.solvers.adjoint import Sensitivity, Solution
 from pdeinfer.models.elements.solvers.batches import in_columns, lanes_for
 from pdeinfer.models.elements.solvers.forward import solve
 from pdeinfer.models.elements.solvers.system import Equations, Reading, System
 from pdeinfer.models.elements.solvers.tape import can_march
 from pdeinfer.posterior.checks import Check
-from pdeinfer.posterior.model import Constants, ForwardModel, Linearization, Observable, Observables, Product, Traits
+from pdeinfer.posterior.model import (
+    Constants,
+    ForwardModel,
+    Linearization,
+    Observable,
+    Observables,
+    Product,
+    Traits,
+    key_of,
+    observables_of,
+)
 from pdeinfer.posterior.prior.prior import Prior
 from pdeinfer.problem.settings.elements import ElementsSettings
 
-# By the number of space axes.
-MOST_DOFS = (100, 200_000, 1_500_000, 300_000)
-MOST_VALUES = 100_000_000  # nodal values over all stages
-_TIGHT, _LOOSE = 1e-10, 1e-6  # Newton's tolerance for a few draws, as in an optimiser, and for a sample
+MOST_DOFS = (100, 200_000, 1_500_000, 300_000)  # of one block, by the number of space axes
+MOST_VALUES = 100_000_000  # nodal values of all blocks over all stages
 _FEW_DRAWS = 16  # up to so many are solved tightly
+_TIGHT, _LOOSE = 1e-10, 1e-6  # Newton's tolerance for a few draws, as in an optimiser, and for a sample
 _CHEAP_JACOBIAN, _FEW_COLUMNS = 2e7, 128  # solves in blocks cost a fraction of those of conjugate gradients
 _KEPT_READINGS, _KEPT_TRAJECTORIES, _KEPT_VALUES = 16, 256, 3e7
 
@@ -52,11 +55,13 @@ class Elements(ForwardModel):
         self.form, self.statement, self.settings, self.resolution = form, form.statement, settings, resolution
         self.axes = space_axes(form)
         self.order = element_order(form, settings, resolution.space)
-        self.lines = [] if self.statement.domain.mesh else mesh_lines(form, settings, resolution)
-        self.timeline = time_steps(form, settings, resolution.time)
-        self.centre: np.ndarray | None = None  # a typical latent vector: the mode, once it is known
+        self.layouts = layouts(form, settings, resolution)
+        self._spaces: dict[tuple, Space] = {}
+        self._assemblies: dict[Layout, Assembly] = {}
+        self._systems: dict[tuple[Layout, int], System] = {}
         self._readings: dict[tuple, Reading] = {}
-        self._trajectories: dict[tuple, np.ndarray] = {}  # of tight solves, which refinement and interpolation repeat
+        self._trajectories: dict[tuple, np.ndarray] = {}  # of tight solves, which refinement and surrogates repeat
+        self.centre_on(None)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A worker builds its own matrices."""
@@ -68,156 +73,6 @@ class Elements(ForwardModel):
         other.centre_on(self.centre)
         return other
 
-    @cached_property
-    def mesh(self) -> Mesh | None:
-        return self.statement.domain.mesh and graded(self.form, self.resolution.layers)
-
-    @cached_property
-    def nodal_values(self) -> int:
-        """At one time; on a mesh, an estimate."""
-        if mesh := self.mesh:
-            return len(self.form.fields) * len(mesh.points) * self.order ** len(self.axes)
-        return len(self.form.fields) * math.prod((len(cuts) - 1) * self.order + 1 for cuts in self.lines)
-
-    @property
-    def too_large(self) -> bool:
-        return self.nodal_values > MOST_DOFS[len(self.axes)] or self.nodal_values * self.timeline.size > MOST_VALUES
-
-    @cached_property
-    def prior(self) -> Prior:
-        stated = stated_cells(self.form, self.settings)
-        return Prior.of(self.statement, self.mesh, stated, self.resolution.functions)
-
-    @property
-    def size(self) -> int:
-        return self.prior.size
-
-    @cached_property
-    def assembly(self) -> Assembly:
-        if self.too_large:
-            raise InputError(
-                f"model: the elements have {self.nodal_values:,} nodal values at {self.timeline.size:,} stages; "
-                f"the limits are {MOST_DOFS[len(self.axes)]:,} at a time and {MOST_VALUES:,} in all"
-            )
-        mesh, stated = self.mesh, self.statement.domain.mesh
-        space = Unstructured(self.axes, mesh, self.order, stated) if mesh else Box(self.axes, self.lines, self.order)
-        return Assembly(self.form, space, self.timeline.size)
-
-    @cached_property
-    def whole(self) -> System:
-        return System(self.assembly, self.timeline, self.prior)
-
-    @cached_property
-    def fitted(self) -> System:
-        """Ends with the last fitted row."""
-        if self.timeline.steady or not len(self.statement.measured_at("t")):
-            return self.whole
-        shorter = self.timeline.until(
-            max((table.points[:, -1].max() for table in self.statement.tables), default=np.inf)
-        )
-        return self.whole if shorter is self.timeline else System(self.assembly, shorter, self.prior)
-
-    @cached_property
-    def tables(self) -> list[Reading]:
-        return [Reading(self.fitted, table.expression, table.points, table.side) for table in self.statement.tables]
-
-    @cached_property
-    def rows(self) -> int:
-        return sum(len(table.value) for table in self.statement.tables)
-
-    def centre_on(self, latent: np.ndarray | None) -> None:
-        """Take `latent` as typical: a steady nonlinear solve starts from its solution."""
-        self.centre = latent
-        self.__dict__.pop("_anchor", None)
-
-    @cached_property
-    def _anchor(self) -> np.ndarray | None:
-        if self.form.is_linear or not self.timeline.steady or self.centre is None:
-            return None
-        with np.errstate(all="ignore"):
-            state = solve(self._equations(self.whole, self.centre[:, None]), _LOOSE, None)[0][0, :, 0]
-        return state if np.isfinite(state).all() else None
-
-    def _equations(self, system: System, columns: np.ndarray) -> Equations:
-        return Equations(system, as_variables(self.prior, self.prior.flat(columns.T)), columns.shape[1])
-
-    def trajectory(self, latent: np.ndarray) -> np.ndarray:
-        """(stages, dofs)"""
-        with np.errstate(all="ignore"):
-            return solve(self._equations(self.whole, latent[:, None]), _TIGHT, self._anchor)[0][..., 0]
-
-    def _footprint(self, system: System) -> int:
-        return system.timeline.size * max(self.assembly.dofs, self.assembly.points)
-
-    def _solved(self, system: System, readings: Sequence[Reading], tolerance: float, latents: np.ndarray) -> np.ndarray:
-        count, needs_solution = sum(reading.count for reading in readings), _need_solution(readings)
-
-        def read(columns: np.ndarray) -> np.ndarray:
-            equations = self._equations(system, columns)
-            if not needs_solution:
-                return _values(readings, equations.values, columns.shape[1])
-            trajectory = self._trajectories.get((system, columns.tobytes()))
-            if trajectory is None:
-                trajectory = solve(equations, tolerance, self._anchor)[0]
-                self._keep(system, columns, trajectory, tolerance)
-            return _solved_values(readings, equations, trajectory)
-
-        matrices = self.assembly.storage.size * (system.timeline.size if system.varying and self.form.is_linear else 1)
-        entries = max(self._footprint(system), 0 if system.shares_factors else matrices, count)
-        lanes = lanes_for(entries, 2e5 if self.form.is_linear or can_march(system) else 2e6)
-        one_by_one = needs_solution and not self.assembly.storage.batched and not system.shares_factors
-        return in_columns(read, np.asarray(latents, float), 1 if one_by_one else lanes, count)
-
-    def _keep(self, system: System, columns: np.ndarray, trajectory: np.ndarray, tolerance: float) -> None:
-        """Only what a solve would give again to the last bit, and only where it is costly."""
-        if tolerance == _TIGHT and self._anchor is None and not self.assembly.storage.batched:
-            room = min(_KEPT_TRAJECTORIES, _KEPT_VALUES // trajectory.size)
-            kept = self._trajectories if len(self._trajectories) < room else {}
-            self._trajectories = kept | {(system, columns.tobytes()): trajectory}
-
-    @property
-    def traits(self) -> Traits:
-        work = self.nodal_values * self.timeline.size * max(len(self.axes), 1) ** 4
-        return Traits("elements", work=work, batched=len(self.axes) < 2, start=self.centre, thread_safe=True)
-
-    def linearize(self, latent: np.ndarray, observables: Observables = None) -> Linearization:
-        system, readings = self._operators(observables)
-        column = np.array(latent, float)[:, None]
-        with np.errstate(all="ignore"):
-            equations = self._equations(system, column)
-            trajectory, sweep = solve(equations, _TIGHT, self._anchor)
-            self._keep(system, column, trajectory, _TIGHT)
-            value = _solved_values(readings, equations, trajectory)[:, 0]
-        rows = len(value)
-        sensitivity = cache(partial(Sensitivity, equations, readings, column, trajectory, sweep))
-        lanes = lanes_for(self._footprint(system), 2e5)
-
-        if self.size < 4 and not self.assembly.storage.batched:  # most of a vector would be padding
-            lanes = 1
-
-        def jvp(tangents: np.ndarray) -> np.ndarray:
-            return in_columns(lambda columns: sensitivity().jvp(columns), tangents, lanes, rows)
-
-        def vjp(weights: np.ndarray) -> np.ndarray:
-            return in_columns(lambda columns: sensitivity().vjp(columns), weights, lanes, self.size)
-
-        def jacobian() -> np.ndarray:
-            return jvp(np.eye(self.size)).T if self.size <= rows else vjp(np.eye(rows))
-
-        def hessian(weights: np.ndarray, metric: Product) -> Product:
-            with np.errstate(all="ignore"):
-                product = sensitivity().hessian(np.asarray(weights)[:, None], lambda columns: metric(columns.T).T)
-            return partial(in_columns, product, lanes=lanes, width=self.size)
-
-        count = min(self.size, rows)
-        cheap = count <= _FEW_COLUMNS or count * self._footprint(system) <= _CHEAP_JACOBIAN
-        return Linearization(value, jvp, vjp, jacobian if cheap else None, hessian)
-
-    def observe(self, latents: np.ndarray, observables: Observables = None, constants: Constants = None) -> np.ndarray:
-        if constants:
-            return self.with_constants(constants).observe(latents, observables)
-        return self._solved(*self._operators(observables), _TIGHT if len(latents) <= _FEW_DRAWS else _LOOSE, latents)
-
     def with_constants(self, constants: Constants) -> Self:
         if not constants:
             return self
@@ -226,60 +81,240 @@ class Elements(ForwardModel):
         other.centre_on(self.centre)
         return other
 
-    def _operators(self, observables: Observables) -> tuple[System, list[Reading]]:
-        if observables is None:
-            return self.fitted, self.tables
-        ends = self.fitted.timeline.edges
-        early = not len(ends) or all(
-            observable.points[:, -1].max(initial=ends[0]) <= ends[-1] for observable in observables
+    @property
+    def traits(self) -> Traits:
+        work = self.all_values * max(len(self.axes), 1) ** 4
+        return Traits(
+            "elements",
+            work=work,
+            batched=len(self.axes) < 2,
+            start=self.centre,
+            thread_safe=True,
+            separate_tables=self._separate_tables,
         )
-        system = self.fitted if early else self.whole
-        return system, [self._reading(system, observable) for observable in observables if len(observable.points)]
 
-    def _reading(self, system: System, observable: Observable) -> Reading:
-        points = np.asarray(observable.points, float)
-        key = system, observable.expression, observable.side, points.tobytes()
-        if (reading := self._readings.get(key)) is None:
-            if len(self._readings) >= _KEPT_READINGS:
-                self._readings = {}
-            reading = self._readings[key] = Reading(system, observable.expression, points, observable.side)
-        return reading
+    @cached_property
+    def _separate_tables(self) -> tuple[tuple[int, ...], ...]:
+        layout_of, tables = _by_field(self.layouts), defaultdict(list)
+        for index, table in enumerate(self.statement.tables):
+            tables[frozenset(layout_of[leaf.name] for leaf in fields_in(table.expression))].append(index)
+        return tuple(map(tuple, tables.values()))
+
+    @property
+    def size(self) -> int:
+        return self.prior.size
+
+    @cached_property
+    def mesh(self) -> Mesh | None:
+        return self.statement.domain.mesh and graded(self.form, self.resolution.layers)
+
+    @cached_property
+    def prior(self) -> Prior:
+        stated = stated_cells(self.form, self.settings)
+        return Prior.of(self.statement, self.mesh, cells=stated, level=self.resolution.functions)
+
+    def unknowns(self, columns: np.ndarray) -> Variables:
+        """Return the values of the unknowns at latents (size, draws)."""
+        return as_variables(self.prior, self.prior.flat(columns.T))
+
+    def _dofs(self, layout: Layout) -> int:
+        if mesh := self.mesh:
+            return len(layout.form.fields) * len(mesh.points) * self.order ** len(self.axes)
+        return len(layout.form.fields) * math.prod((len(cuts) - 1) * self.order + 1 for cuts in layout.lines)
+
+    @cached_property
+    def nodal_values(self) -> int:
+        """Of the largest block at one time; on a mesh, an estimate."""
+        return max(map(self._dofs, self.layouts))
+
+    @cached_property
+    def all_values(self) -> int:
+        """The nodal values of all blocks over all stages."""
+        return sum(self._dofs(each) * len(each.form.load_cases) * each.timeline.size for each in self.layouts)
+
+    @property
+    def too_large(self) -> bool:
+        return self.nodal_values > MOST_DOFS[len(self.axes)] or self.all_values > MOST_VALUES
+
+    def assembly(self, layout: Layout) -> Assembly:
+        """Return a layout's assembly. Layouts with the same mesh lines share their space."""
+        if self.too_large:
+            raise InputError(
+                f"model: the elements have {self.nodal_values:,} nodal values, and {self.all_values:,} over all "
+                f"stages; the limits are {MOST_DOFS[len(self.axes)]:,} at a time and {MOST_VALUES:,} in all"
+            )
+        if (key := tuple(cuts.tobytes() for cuts in layout.lines)) not in self._spaces:
+            self._spaces[key] = (
+                Unstructured(self.axes, self.mesh, self.order, stated=self.statement.domain.mesh)
+                if self.mesh
+                else Box(self.axes, layout.lines, self.order)
+            )
+        if layout not in self._assemblies:
+            self._assemblies[layout] = Assembly(layout.form, self._spaces[key], layout.timeline.size)
+        return self._assemblies[layout]
+
+    def system(self, layout: Layout, until: float = np.inf) -> System:
+        """Return a layout's equations up to the last fitted row if `until` is no later, and else to the end."""
+        timeline = layout.timeline.until(self._last_fitted)
+        if not timeline.steady and until > timeline.edges[-1]:
+            timeline = layout.timeline
+        if (key := (layout, timeline.size)) not in self._systems:
+            self._systems[key] = System(self.assembly(layout), timeline, self.prior)
+        return self._systems[key]
+
+    @cached_property
+    def _last_fitted(self) -> float:
+        return max((table.points[:, -1].max() for table in self.statement.tables), default=np.inf)
+
+    @cached_property
+    def _tables(self) -> list[Reading]:
+        tables = observables_of(self.statement.tables)
+        return [self._reading(each, self.layouts, until=self._last_fitted) for each in tables]
+
+    def readings(self, observables: Observables) -> list[Reading]:
+        """Return the observation operators of the observables that have points."""
+        if observables is None:
+            return self._tables
+        observables = [each for each in observables if len(each.points)]
+        last = max((np.max(each.points, axis=0)[-1] for each in observables), default=-np.inf)
+        tables, kept = [key_of([each]) for each in observables_of(self.statement.tables)], self._readings
+        apart, found = [own for each in self.layouts for own in each.apart or [each]], []
+        for observable in observables:
+            key = key_of([observable])
+            reading = kept.get((last, key)) or self._reading(observable, self.layouts if key in tables else apart, last)
+            found.append(((last, key), reading))
+        self._readings = (kept if len(kept) < _KEPT_READINGS else {}) | dict(found)
+        return [reading for _, reading in found]
+
+    def _reading(self, observable: Observable, layouts: Sequence[Layout], until: float) -> Reading:
+        layout_of = _by_field(layouts)
+        names = [leaf.name for leaf in fields_in(observable.expression)] or self.form.fields[:1]
+        return Reading(observable, self.form, {name: self.system(layout_of[name], until) for name in names})
+
+    def centre_on(self, latent: np.ndarray | None) -> None:
+        """Take `latent` as typical: a steady nonlinear solve starts from its solution."""
+        self.centre = latent
+        self._anchors: dict[System, np.ndarray | None] = {}
+
+    def _anchor(self, system: System) -> np.ndarray | None:
+        if system.form.is_linear or not system.timeline.steady or self.centre is None:
+            return None
+        if system not in (anchors := self._anchors):
+            equations = Equations(system, self.unknowns(self.centre[:, None]), lanes=1)
+            state = solve(equations, _LOOSE, anchor=None)[0][0, :, 0]
+            anchors[system] = state if np.isfinite(state).all() else None
+        return anchors[system]
+
+    def solution(self, system: System, columns: np.ndarray, values: Variables, tolerance: float = _TIGHT) -> Solution:
+        """Solve at the latents in `columns`, whose unknowns have these values."""
+        equations, anchor = Equations(system, values, columns.shape[1]), self._anchor(system)
+        trajectory, sweep = solve(equations, tolerance, anchor)
+        # Keep only what a solve would give again to the last bit, and only where it is costly.
+        if tolerance == _TIGHT and anchor is None and not system.assembly.storage.batched:
+            room = min(_KEPT_TRAJECTORIES * len(self.layouts), _KEPT_VALUES // trajectory.size)
+            kept = self._trajectories if len(self._trajectories) < room else {}
+            self._trajectories = kept | {(system, columns.tobytes()): trajectory}
+        return Solution(equations, trajectory, sweep)
+
+    def observe(self, latents: np.ndarray, observables: Observables = None, constants: Constants = None) -> np.ndarray:
+        if constants:
+            return self.with_constants(constants).observe(latents, observables)
+        readings, tolerance = self.readings(observables), _TIGHT if len(latents) <= _FEW_DRAWS else _LOOSE
+        count, systems = sum(reading.count for reading in readings), _systems(readings)
+
+        def read(columns: np.ndarray) -> np.ndarray:
+            values, trajectories = self.unknowns(columns), {}
+            for system in systems:
+                kept = self._trajectories.get((system, columns.tobytes()))
+                trajectories[system] = self.solution(system, columns, values, tolerance)[1] if kept is None else kept
+            return _values(readings, values, trajectories, columns.shape[1])
+
+        lanes = min([lanes_for(max(count, 1), budget=2e6), *(_batch_size(each, len(systems)) for each in systems)])
+        return in_columns(read, np.asarray(latents, float), lanes, count)
+
+    def linearize(self, latent: np.ndarray, observables: Observables = None) -> Linearization:
+        readings = self.readings(observables)
+        column, systems, size = np.array(latent, float)[:, None], _systems(readings), self.prior.size
+        with np.errstate(all="ignore"):
+            values = self.unknowns(column)
+            solutions = [self.solution(system, column, values) for system in systems]
+            value = _values(readings, values, {each.equations.system: each.trajectory for each in solutions}, 1)[:, 0]
+        rows = len(value)
+        sensitivity = cache(partial(Sensitivity, solutions, readings, self.prior, column))
+        footprints = [system.footprint for system in systems] or [max(rows, 1)]
+        lanes = lanes_for(max(footprints), budget=2e5, copies=len(footprints))
+        if size < 4 and not all(system.assembly.storage.batched for system in systems):
+            lanes = 1  # most of a vector would be padding
+
+        def jvp(tangents: np.ndarray) -> np.ndarray:
+            return in_columns(lambda columns: sensitivity().jvp(columns), tangents, lanes, rows)
+
+        def vjp(weights: np.ndarray) -> np.ndarray:
+            return in_columns(lambda columns: sensitivity().vjp(columns), weights, lanes, size)
+
+        def jacobian() -> np.ndarray:
+            return jvp(np.eye(size)).T if size <= rows else vjp(np.eye(rows))
+
+        def hessian(weights: np.ndarray, metric: Product) -> Product:
+            with np.errstate(all="ignore"):
+                product = sensitivity().hessian(np.asarray(weights)[:, None], lambda columns: metric(columns.T).T)
+            return partial(in_columns, product, lanes=lanes, width=size)
+
+        count = min(size, rows)
+        cheap = count <= _FEW_COLUMNS or count * sum(footprints) <= _CHEAP_JACOBIAN
+        return Linearization(value, jvp, vjp, jacobian if cheap else None, hessian)
 
     def checks(self, latents: np.ndarray) -> list[Check]:
         detail = "not estimated: with refine = false the discrete equations are the model"
         return [] if self.settings.refine else [Check("discretisation", True, detail, verdict="note")]
 
     def describe(self) -> dict[str, Any]:
-        mesh, statement = self.mesh, self.statement
+        largest = max(self.layouts, key=self._dofs)
         described: dict[str, Any] = {
             "order": self.order,
-            "cells": len(mesh.cells) if mesh else math.prod(len(cuts) - 1 for cuts in self.lines),
-            "nodal values": self.assembly.dofs,
+            "cells": len(self.mesh.cells) if self.mesh else largest.cells,
+            "nodal values": sum(self.assembly(each).dofs * len(each.form.load_cases) for each in self.layouts),
         }
-        if not self.timeline.steady:
-            described["time steps"] = len(self.timeline.restarts)
-        for axis, cuts in zip(self.axes, self.lines, strict=False):
+        if not largest.timeline.steady:
+            described["time steps"] = max(len(each.timeline.restarts) for each in self.layouts)
+        for axis, cuts in zip(self.axes, largest.lines, strict=False):
             if math.isinf(axis.high):
                 described[f"cut-off in {axis.name}"] = float(cuts[-1])
-        for function in statement.functions:
+        for function in self.statement.functions:
             described[function.name] = f"{function.prior.text}, {self.prior.functions[function.name].size} coefficients"
         return described
 
     def state(self) -> dict[str, np.ndarray]:
         centres = np.zeros((0, self.size)) if self.centre is None else self.centre[None]
-        return {"resolution": np.array(astuple(self.resolution)), "centres": centres}
+        return self.resolution.to_state() | {"centres": centres}
 
 
-def _need_solution(readings: Sequence[Reading]) -> bool:
-    return bool(fields_in(*(reading.expression for reading in readings)))
+def _by_field(layouts: Sequence[Layout]) -> dict[str, Layout]:
+    return {name: each for each in layouts for case in each.form.load_cases for name in case}
 
 
-def _values(readings: Sequence[Reading], variables: Variables, lanes: int) -> np.ndarray:
-    return np.concatenate([np.zeros((0, lanes)), *(reading(variables, lanes) for reading in readings)])
+def _systems(readings: Sequence[Reading]) -> list[System]:
+    return list(dict.fromkeys(system for reading in readings for system in reading.systems))
 
 
-def _solved_values(readings: Sequence[Reading], equations: Equations, trajectory: np.ndarray) -> np.ndarray:
-    variables = equations.values | {TRAJECTORY: trajectory.reshape(-1, 1, equations.lanes)}
-    values = _values(readings, variables, equations.lanes)
-    values[:, ~np.isfinite(trajectory[-1]).all(axis=0)] = np.nan
-    return values
+def _batch_size(system: System, systems: int) -> int:
+    """How many draws to solve at once."""
+    storage, linear = system.assembly.storage, system.form.is_linear
+    if not storage.batched and not system.shares_factors:
+        return 1
+    matrices = 0 if system.shares_factors else storage.size * (system.timeline.size if system.varying and linear else 1)
+    return lanes_for(max(system.footprint, matrices), 2e5 if linear or can_march(system) else 2e6, copies=systems)
+
+
+def _values(
+    readings: Sequence[Reading], values: Variables, trajectories: dict[System, np.ndarray], lanes: int
+) -> np.ndarray:
+    """(rows, lanes), with NaN for a draw at which any solve has failed."""
+    variables = dict(values)
+    for system, trajectory in trajectories.items():
+        variables |= system.by_block(trajectory)
+    observed = np.concatenate([np.zeros((0, lanes)), *(reading(variables, lanes) for reading in readings)])
+    for system, trajectory in trajectories.items():
+        stages = system.timeline.size
+        observed[:, ~np.isfinite(trajectory[stages - 1 :: stages]).all(axis=(0, 1))] = np.nan
+    return observed

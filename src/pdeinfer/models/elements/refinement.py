@@ -7,6 +7,7 @@ import numpy as np
 
 from pdeinfer.errors import InferenceError, InputError
 from pdeinfer.models.elements.model import Elements
+from pdeinfer.models.elements.solvers.system import System
 from pdeinfer.posterior.model import Observables
 from pdeinfer.posterior.prior.matern import Matern
 from pdeinfer.posterior.refinement import Accuracy, Direction, Refinable
@@ -32,7 +33,7 @@ class RefinableElements(Elements, Refinable):
         settings = self.settings
         present = {
             "space": bool(self.axes),
-            "time": not self.timeline.steady,
+            "time": "t" in self.statement.domain.names,
             "reach": any(np.isinf(axis.high) for axis in self.axes),
             "functions": any(isinstance(each, Matern) for each in self.prior.functions.values()),
         }
@@ -58,7 +59,7 @@ class RefinableElements(Elements, Refinable):
             if self.order > _HIGHEST_ORDER or entries > _AFFORDABLE_ENTRIES:
                 return False
         few = self.nodal_values <= _AFFORDABLE_DOFS[len(self.axes)]
-        return few and self.nodal_values * self.timeline.size <= _AFFORDABLE_VALUES
+        return few and self.all_values <= _AFFORDABLE_VALUES
 
     def finer(self, direction: str, observables: Observables = None) -> "RefinableElements | None":
         other = self.at(self.resolution.finer(direction))
@@ -82,7 +83,7 @@ class RefinableElements(Elements, Refinable):
         """Return the first model that has a solution at the priors' medians. Newton's method may need a finer one."""
         model = self
         for _ in range(0 if self.form.is_linear else _LEVELS_TO_SOLVE):
-            if np.isfinite(model.trajectory(np.zeros(model.size))).all():
+            if _failure(model) is None:
                 return model
             free = [name for name, each in model.directions.items() if name in ("space", "time") and not each.fixed]
             if not free or not (finer := model.at(model.resolution.finer(*free))).affordable:
@@ -92,28 +93,36 @@ class RefinableElements(Elements, Refinable):
         return model
 
 
-def _peak(model: Elements, state: np.ndarray) -> str:
-    index = int(np.abs(state).argmax())
-    node, component = divmod(index, len(model.form.fields))
-    patch = model.whole.nodes.patch
-    place = ", ".join(map("{} = {:.4g}".format, patch.axes, patch.coordinates[0, node]))
-    return f"{model.form.fields[component]} has reached {state[index]:.4g}" + f" at {place}" * bool(place)
-
-
 def require_solvable(model: Elements) -> None:
     """Raise an error that says where the solve fails at the priors' medians, if it does."""
-    latent = np.zeros(model.size)
-    trajectory = model.trajectory(latent)
-    failed = np.flatnonzero(~np.isfinite(trajectory).all(axis=1))
-    if not len(failed):
-        return
-    stage, parameters = failed[0], model.prior
-    where = "" if model.timeline.steady else f" at t = {model.timeline.times[stage]:.4g}"
-    if stage:
-        where += f", just after {_peak(model, trajectory[stage - 1])}"
-    medians = parameters.scalars.values(latent).items()
-    values = ", ".join(f"{name} = {value:.4g}" for name, value in medians) or "the unknowns at their priors' medians"
-    cause = "are singular or undefined" if model.form.is_linear else "have no solution that Newton's method can find"
-    raise InferenceError(
-        f"the equations {cause}{where}, with {values}; check the signs and the conditions, or move the priors"
-    )
+    if (failure := _failure(model)) is not None:
+        medians = model.prior.scalars.values(np.zeros(model.size)).items()
+        values = (
+            ", ".join(f"{name} = {value:.4g}" for name, value in medians) or "the unknowns at their priors' medians"
+        )
+        raise InferenceError(
+            f"the equations {failure}, with {values}; check the signs and the conditions, or move the priors"
+        )
+
+
+def _failure(model: Elements) -> str | None:
+    """How and where a solve fails at the priors' medians."""
+    column = np.zeros((model.size, 1))
+    for system in map(model.system, model.layouts):
+        with np.errstate(all="ignore"):
+            trajectory = model.solution(system, column, model.unknowns(column)).trajectory[..., 0]
+        for row in np.flatnonzero(~np.isfinite(trajectory).all(axis=1)):
+            case, stage = divmod(int(row), system.timeline.size)
+            linear = system.form.is_linear
+            failure = "are singular or undefined" if linear else "have no solution that Newton's method can find"
+            failure += "" if system.timeline.steady else f" at t = {system.timeline.times[stage]:.4g}"
+            return failure + (f", just after {_peak(system, case, trajectory[row - 1])}" if stage else "")
+    return None
+
+
+def _peak(system: System, case: int, state: np.ndarray) -> str:
+    index = int(np.abs(state).argmax())
+    node, component = divmod(index, len(system.form.fields))
+    patch = system.nodes.patch
+    place = ", ".join(map("{} = {:.4g}".format, patch.axes, patch.coordinates[0, node]))
+    return f"{system.cases[case][component]} has reached {state[index]:.4g}" + f" at {place}" * bool(place)

@@ -136,13 +136,15 @@ class Assembly:
         return [part for part in parts if part.patch.count]
 
     def _patches(self, term: Term) -> Iterator[quadrature.Patch]:
-        if term.point is None:
+        if not term.points:
             yield from quadrature.on_sides(self.space, term.sides) if term.sides else [quadrature.interior(self.space)]
             return
-        position, axes = position_of(term.point, self.form.statement), self.form.statement.domain.axes
-        patch = quadrature.at_points(self.space, position[None])
-        inside = all(axis.low <= at <= axis.high for at, axis in zip(position, axes, strict=False))
-        if not inside or np.isnan(patch.reference).any() or not patch.weights.all():
+        statement = self.form.statement
+        positions = np.array([position_of(point, statement) for point in term.points])
+        patch = quadrature.at_points(self.space, positions)
+        low, high = np.transpose([(axis.low, axis.high) for axis in statement.domain.axes[: positions.shape[1]]])
+        inside = ((low <= positions) & (positions <= high) & ~np.isnan(patch.reference[0])).all(axis=1)
+        for position in positions[~inside | (patch.flat(patch.weights) == 0)]:
             raise InputError(f"the point source at {position.tolist()} lies outside the domain or on the axis r = 0")
         yield patch
 

@@ -1,27 +1,43 @@
 """The value of each symbol at a patch's points, as an array (points, stages, lanes) with 1 where it does not vary."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
 from pdeinfer.linalg.sparse import times
 from pdeinfer.models.elements.discretisation.esdirk import Timeline
-from pdeinfer.models.elements.discretisation.quadrature import Patch
-from pdeinfer.models.elements.form.initial import weight_of_start
+from pdeinfer.models.elements.discretisation.programs import values_of
+from pdeinfer.models.elements.discretisation.quadrature import Patch, at_nodes, at_points
+from pdeinfer.models.elements.discretisation.spaces import Space
+from pdeinfer.models.elements.form.blocks import OWN_POINT, ByCase, OnSides
+from pdeinfer.models.elements.form.initial import StartWeight
 from pdeinfer.models.elements.form.structure import in_space
 from pdeinfer.models.elements.form.weak import Form
 from pdeinfer.models.elements.parameters import Variables
 from pdeinfer.posterior.prior.prior import SCALARS, Prior
+from pdeinfer.problem.statement import Side
 from pdeinfer.symbolic.binding import Binding
 from pdeinfer.symbolic.expression import Field, Function, Leaf, Normal, Parameter
 
-# The solution's keys among the variables: (dofs, stages, lanes) twice, and (stages * dofs, 1, lanes).
-STATES, RATES, TRAJECTORY = "@states", "@rates", "@trajectory"
-_ORDERS = {weight_of_start(order): order for order in range(5)}
+STATES, RATES = "@states", "@rates"  # the keys of a system's solution among the variables: (dofs, stages, lanes)
+
+
+def trajectory_key(block: tuple[str, ...]) -> str:
+    """Return the key of a block's solution among the variables, shaped (stages * dofs, 1, lanes)."""
+    return f"@trajectory of {block[0]}"
+
+
+class Grid(NamedTuple):
+    """Where the fields of one block are discretised."""
+
+    fields: tuple[str, ...]
+    space: Space
+    timeline: Timeline
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,9 +75,9 @@ class Link:
 
 
 class Site(ABC):
-    def __init__(self, patch: Patch, moments: np.ndarray, form: Form, prior: Prior, dofs: int) -> None:
+    def __init__(self, patch: Patch, moments: np.ndarray, form: Form, prior: Prior) -> None:
         """`moments` are shaped (1, stages) or (points, 1)."""
-        self.patch, self.form, self.prior, self.dofs = patch, form, prior, dofs
+        self.patch, self.form, self.prior = patch, form, prior
         places = patch.coordinates.reshape(patch.count, len(patch.axes))
         self.coordinates = {axis: places[:, k, None] for k, axis in enumerate(patch.axes)} | {"t": moments}
         self._sources: dict[Leaf, Any] = {}
@@ -73,7 +89,9 @@ class Site(ABC):
         return self._sources[leaf]
 
     def moves(self, leaf: Field | Function | Parameter) -> bool:
-        """With the latent vector."""
+        """Return whether the symbol depends on the latent vector."""
+        if isinstance(leaf, ByCase):
+            return isinstance(first := leaf.options[0], Parameter) and self.moves(first)
         return isinstance(leaf, Field) or leaf.name in self.prior.names or leaf.name in self.prior.functions
 
     def value(self, leaf: Leaf, variables: Variables) -> Any:
@@ -84,23 +102,23 @@ class Site(ABC):
     def _field(self, leaf: Field) -> Link: ...
 
     @abstractmethod
-    def _start(self, order: int) -> np.ndarray: ...
+    def _start(self, weight: StartWeight) -> np.ndarray: ...
 
-    def _in_space(self, leaf: Field) -> sparse.csr_array:
-        fields = self.form.fields
-        return self.patch.operator(in_space(leaf), fields.index(leaf.name), len(fields), self.dofs)
+    def _scalars(self, names: list[str], repeats: int = 1) -> Link:
+        """Each of some scalar unknowns in turn, for so many stages."""
+        indices = np.repeat([self.prior.names.index(name) for name in names], repeats)
+        return Link(SCALARS, (sparse.eye_array(len(self.prior.names), format="csr")[indices],), (1, len(indices)))
 
     def _other(self, leaf: Leaf) -> Any:
-        names = self.prior.names
-        if isinstance(leaf, Parameter) and leaf.name in names:
-            return Link(SCALARS, (sparse.eye_array(1, len(names), k=names.index(leaf.name), format="csr"),), (1, 1))
+        if isinstance(leaf, Parameter) and leaf.name in self.prior.names:
+            return self._scalars([leaf.name])
         if isinstance(leaf, Function) and leaf.name in self.prior.functions:
             return self._function(leaf)
         if isinstance(leaf, Normal):
             assert self.patch.normals is not None
             return self.patch.flat(self.patch.normals[..., self.patch.axes.index(leaf.axis)])[:, None, None]
-        if leaf in _ORDERS:
-            return self._start(_ORDERS[leaf])[..., None]  # type: ignore[index]
+        if isinstance(leaf, StartWeight):
+            return self._start(leaf)[..., None]
         value = Binding(self.coordinates, self.form.statement.constants, self.form.statement.inputs)(leaf)
         return float(value) if isinstance(leaf, Parameter) else value[..., None]
 
@@ -117,43 +135,71 @@ class Site(ABC):
 
 
 class StageSite(Site):
-    """Each point of the patch at each stage."""
+    """Each point of the patch at each stage, for one load case after another."""
 
-    def __init__(self, patch: Patch, timeline: Timeline, form: Form, prior: Prior, dofs: int) -> None:
-        super().__init__(patch, timeline.times[None], form, prior, dofs)
-        self.timeline = timeline
+    def __init__(self, patch: Patch, grid: Grid, form: Form, prior: Prior, cases: int = 1) -> None:
+        super().__init__(patch, np.tile(grid.timeline.times, cases)[None], form, prior)
+        self.grid, self.cases = grid, cases
 
     def _field(self, leaf: Field) -> Link:
         key = RATES if "t" in leaf.axes else STATES
-        return Link(key, (self._in_space(leaf),), (self.patch.count, self.timeline.size))
+        shape = self.patch.count, self.cases * self.grid.timeline.size
+        return Link(key, (_across(self.patch, self.grid, leaf),), shape)
 
-    def _start(self, order: int) -> np.ndarray:
-        return self.timeline.start[None]
+    def _start(self, weight: StartWeight) -> np.ndarray:
+        return np.tile(self.grid.timeline.start, self.cases)[None]
+
+    def _other(self, leaf: Leaf) -> Any:
+        stages, space = self.grid.timeline.size, self.grid.space
+        if isinstance(leaf, ByCase) and self.moves(leaf):
+            return self._scalars([each.name for each in leaf.options if isinstance(each, Parameter)], repeats=stages)
+        if isinstance(leaf, ByCase):
+            one_case = StageSite(self.patch, self.grid, self.form, self.prior)
+            by_case = values_of(leaf.options, partial(one_case.value, variables={}))
+        elif isinstance(leaf, OnSides):
+            nodes = [at_nodes(space, sides, taken=np.zeros(space.size, bool)).nodes for sides in leaf.sides]
+            by_case = [np.isin(self.patch.nodes, each)[..., None] for each in nodes]
+        elif leaf == OWN_POINT:
+            by_case = list(np.eye(self.cases)[..., None, None])
+        else:
+            return super()._other(leaf)
+        return np.concatenate(np.broadcast_arrays(np.zeros((1, stages, 1)), *by_case)[1:], axis=1, dtype=float)
 
 
 class ProbeSite(Site):
-    """Each point of the patch at a time of its own."""
+    """Points in space and time, at which the fields of several blocks may be read."""
 
     def __init__(
-        self, patch: Patch, moments: np.ndarray, timeline: Timeline, form: Form, prior: Prior, dofs: int
+        self, points: np.ndarray, side: Side | None, grids: Mapping[str, Grid], form: Form, prior: Prior
     ) -> None:
-        super().__init__(patch, moments[:, None], form, prior, dofs)
-        self.timeline = timeline
+        """`grids` has that of each field that is read, and at least one."""
+        spaces = dict.fromkeys(grid.space for grid in grids.values())
+        self.patches = {space: at_points(space, points[:, : len(space.axes)], side) for space in spaces}
+        moments = points[:, -1] if "t" in form.statement.domain.names else np.zeros(len(points))
+        super().__init__(next(iter(self.patches.values())), moments[:, None], form, prior)
+        self.grids = grids
         self.times, self.moment = np.unique(moments, return_inverse=True)
 
     def _field(self, leaf: Field) -> Link:
         """Interpolate in time just the nodal values that are needed, and these in space."""
-        across, shape = self._in_space(leaf), (self.patch.count, 1)
-        if self.timeline.steady:
-            return Link(TRAJECTORY, (across,), shape)
+        grid = self.grids[leaf.name]
+        across, key = _across(self.patches[grid.space], grid, leaf), trajectory_key(grid.fields)
+        count, dofs = across.shape
+        if grid.timeline.steady:
+            return Link(key, (across,), (count, 1))
         moments = np.repeat(self.moment, np.diff(across.indptr))
-        needed, columns = np.unique(moments * self.dofs + across.indices, return_inverse=True)
-        weights = self.timeline.interpolation(self.times, leaf.axes.count("t"), leaf.name in self.form.start.inside)[0]
-        along = weights[needed // self.dofs]
-        places = along.indices.astype(int) * self.dofs + np.repeat(needed % self.dofs, np.diff(along.indptr))
-        first = sparse.csr_array((along.data, places, along.indptr), (len(needed), self.timeline.size * self.dofs))
-        second = sparse.csr_array((across.data, columns, across.indptr), (shape[0], len(needed)))
-        return Link(TRAJECTORY, (first, second), shape)
+        needed, columns = np.unique(moments * dofs + across.indices, return_inverse=True)
+        weights = grid.timeline.interpolation(self.times, leaf.axes.count("t"), leaf.name in self.form.start.inside)[0]
+        along = weights[needed // dofs]
+        places = along.indices.astype(int) * dofs + np.repeat(needed % dofs, np.diff(along.indptr))
+        first = sparse.csr_array((along.data, places, along.indptr), (len(needed), grid.timeline.size * dofs))
+        second = sparse.csr_array((across.data, columns, across.indptr), (count, len(needed)))
+        return Link(key, (first, second), (count, 1))
 
-    def _start(self, order: int) -> np.ndarray:
-        return self.timeline.interpolation(self.times, order, True)[1][self.moment, None]
+    def _start(self, weight: StartWeight) -> np.ndarray:
+        return self.grids[weight.name].timeline.interpolation(self.times, weight.order, True)[1][self.moment, None]
+
+
+def _across(patch: Patch, grid: Grid, leaf: Field) -> sparse.csr_array:
+    components = len(grid.fields)
+    return patch.operator(in_space(leaf), grid.fields.index(leaf.name), components, components * grid.space.size)

@@ -4,12 +4,10 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
-from pdeinfer.models.elements.form.initial import weight_of_start
+from pdeinfer.models.elements.form.initial import StartWeight
 from pdeinfer.symbolic.algebra import apply
 from pdeinfer.symbolic.calculus import children, nodes
 from pdeinfer.symbolic.expression import Call, Expression, Field, Number
-
-_START = weight_of_start(1)
 
 
 class _Steps:
@@ -42,7 +40,9 @@ class Program:
     def __init__(self, expressions: Sequence[Expression]) -> None:
         moving: dict[Expression, None] = {}
         for node in nodes(*expressions):
-            if isinstance(node, Field) or any(child in moving or child == _START for child in children(node)):
+            if isinstance(node, Field) or any(
+                child in moving or isinstance(child, StartWeight) for child in children(node)
+            ):
                 moving[node] = None
         calls = [node for node in moving if isinstance(node, Call)]
         used = [*(argument for node in calls for argument in node.arguments), *expressions]

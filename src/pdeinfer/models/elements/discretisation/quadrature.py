@@ -52,17 +52,17 @@ class Patch:
 
     def operator(self, axes: tuple[str, ...], component: int, components: int, size: int) -> sparse.csr_array:
         """From the `size` values of all fields at the nodes to one field's derivative at the points."""
-        if (axes, component) not in self._operators:
+        if (axes, component, components) not in self._operators:
             width = self.nodes.shape[1]
             values = np.zeros((*self.shape, width))
             for table, factor in self.chain_rule(axes):
                 values += table * factor[..., None]
             columns = np.broadcast_to((self.nodes * components + component).astype(np.int32), values.shape)
             starts = np.arange(0, values.size + 1, width, dtype=np.int32)
-            self._operators[axes, component] = sparse.csr_array(
+            self._operators[axes, component, components] = sparse.csr_array(
                 (values.ravel(), columns.ravel(), starts), shape=(self.count, size)
             )
-        return self._operators[axes, component]
+        return self._operators[axes, component, components]
 
 
 def _patch(space: Space, cells: np.ndarray, reference: np.ndarray, weights: np.ndarray) -> Patch:

@@ -2,8 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import astuple, dataclass, replace
 
 import numpy as np
 
@@ -35,10 +35,20 @@ class Resolution:
     reach: int = 0
     functions: int = 0
     layers: int = 0  # around the singular corners of a given mesh
+    version: int = 2  # of the rules that lay out the grids, so that a stored result keeps its own
 
     def finer(self, *directions: str) -> "Resolution":
         levels = {direction: getattr(self, direction) + 1 for direction in directions}
         return replace(self, **levels, layers=self.layers + bool(self.layers and "space" in directions))
+
+    def to_state(self) -> dict[str, np.ndarray]:
+        """Return the arrays that a result stores."""
+        return {"resolution": np.array(astuple(self))}
+
+    @staticmethod
+    def from_state(state: Mapping[str, np.ndarray]) -> "Resolution":
+        """Return the resolution that a result has stored. One that names no version is of the first."""
+        return Resolution(*[*state["resolution"].tolist(), 1][:6])
 
 
 def space_axes(form: Form) -> list[Axis]:
@@ -95,7 +105,7 @@ def _fitted(axis: Axis, low: float, high: float, form: Form, level: int) -> np.n
     """Cells that end where coefficients jump, and shrink towards the places where solutions tend to be rough."""
     statement, axes = form.statement, space_axes(form)
     breaks = breaks_along(axis.name, low, high, form.integrands, statement)
-    sources = [position_of(term.point, statement)[axes.index(axis)] for term in form.terms if term.point]
+    sources = [position_of(point, statement)[axes.index(axis)] for point in form.points]
     bends = breaks.bends if len(breaks.bends) <= _MOST_BENDS[len(axes)] else np.zeros(0)
     fixed = [low, *distinct(np.concatenate([breaks.jumps, bends, sources]), low, high), high]
     width = (high - low) / _CELLS[len(axes)]

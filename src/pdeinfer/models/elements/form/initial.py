@@ -28,9 +28,11 @@ def rate_of(name: str) -> str:
     return f"dt({name})"
 
 
-def weight_of_start(order: int) -> Coordinate:
-    """The weight of the first state in a field's time derivative of this order."""
-    return Coordinate(f"start {order}")
+@dataclass(frozen=True)
+class StartWeight(Coordinate):
+    """The weight of the initial state in the field `name`, differentiated `order` times in time."""
+
+    order: int
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ def with_start(
             state = states[leaf.name]
             for axis in in_space(leaf):
                 state = Derivative(state, axis)
-            replacements[leaf] = add(leaf, multiply(weight_of_start(order), plain(state, statement)))
+            replacements[leaf] = add(leaf, multiply(StartWeight(leaf.name, order), plain(state, statement)))
     return substitute(expression, replacements)
 
 

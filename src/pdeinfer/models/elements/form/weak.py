@@ -24,17 +24,19 @@ from pdeinfer.symbolic.algebra import ZERO, negative, subtract
 from pdeinfer.symbolic.calculus import nodes, substitute
 from pdeinfer.symbolic.expression import Call, Expression, Field
 
+type Point = tuple[Expression, ...]
+
 _HIGHEST_ORDER = 8
 
 
 @dataclass(frozen=True, eq=False)
 class Term:
-    """An integral over the interior, over `sides` or at a `point`; if `nodal`, equations at the sides' nodes."""
+    """An integral over the interior, over `sides` or at `points`; if `nodal`, equations at the sides' nodes."""
 
     integrands: Mapping[Field, Expression]  # a test function, or a derivative of one -> its factor
     sides: tuple[Side, ...] = ()
     nodal: bool = False
-    point: tuple[Expression, ...] | None = None
+    points: tuple[Point, ...] = ()  # one, or one for each load case
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +45,16 @@ class Form:
     fields: tuple[str, ...]
     terms: tuple[Term, ...]
     start: Start
+    cases: tuple[tuple[str, ...], ...] = ()  # the fields of each load case, where several are stacked
+
+    @property
+    def load_cases(self) -> tuple[tuple[str, ...], ...]:
+        return self.cases or (self.fields,)
+
+    @property
+    def points(self) -> tuple[Point, ...]:
+        """Those of the point sources."""
+        return tuple(point for term in self.terms for point in term.points)
 
     @cached_property
     def integrands(self) -> list[Expression]:
@@ -134,7 +146,7 @@ def _interior(balances: Mapping[str, Balance]) -> Term:
 
 def _point_sources(balances: Mapping[str, Balance]) -> list[Term]:
     return [
-        Term({Field(name): strength}, point=position)
+        Term({Field(name): strength}, points=(position,))
         for name, balance in balances.items()
         for position, strength in balance.points.items()
     ]
@@ -164,8 +176,8 @@ def _finished(terms: list[Term], fields: tuple[str, ...], start: Start, statemen
             if integrand != ZERO
         )
         if integrands:
-            merged[integrands, term.nodal, term.point, bool(term.sides)] += term.sides
-    return [Term(dict(integrands), sides, nodal, point) for (integrands, nodal, point, _), sides in merged.items()]
+            merged[integrands, term.nodal, term.points, bool(term.sides)] += term.sides
+    return [Term(dict(integrands), sides, nodal, points) for (integrands, nodal, points, _), sides in merged.items()]
 
 
 def _lowered(expression: Expression, fields: tuple[str, ...]) -> Expression:

@@ -9,21 +9,23 @@ Every solve reuses the factors at the solution. Vectors are columns here, and th
 
 from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from pdeinfer.linalg.simd import aligned
-from pdeinfer.models.elements.discretisation.coefficients import TRAJECTORY, Link, Site
+from pdeinfer.models.elements.discretisation.coefficients import Link, Site
 from pdeinfer.models.elements.discretisation.programs import values_of
 from pdeinfer.models.elements.parameters import Variables, as_flat, as_variables
 from pdeinfer.models.elements.solvers.system import Equations, Reading, Sweep
+from pdeinfer.posterior.prior.prior import Prior
 from pdeinfer.symbolic.algebra import ZERO
 from pdeinfer.symbolic.calculus import differentiate, nodes
 from pdeinfer.symbolic.expression import Expression, Field, Function, Parameter
 
 type Symbol = Field | Function | Parameter
 type Slopes = list[tuple[int, Link, Any]]  # an expression's index, a symbol in it, and the derivative's values
+type Curvatures = dict[tuple[Link, Link], np.ndarray]
 
 
 @lru_cache(maxsize=4096)
@@ -55,9 +57,9 @@ class _Pointwise:
     def in_unknowns(self) -> Slopes:
         return self._slopes(False)
 
-    def curvatures(self, weight: Callable[[int], np.ndarray]) -> dict[tuple[Link, Link], np.ndarray]:
+    def curvatures(self, weight: Callable[[int], np.ndarray]) -> Curvatures:
         """The second derivatives of the sum of the expressions, each times its weight."""
-        total: dict[tuple[Link, Link], np.ndarray] = {}
+        total: Curvatures = {}
         for k, expression in enumerate(self.expressions):
             found = [(first, *pair) for first, slope in self._moving(expression) for pair in self._moving(slope)]
             values = values_of([curvature for _, _, curvature in found], self.lookup)
@@ -87,22 +89,56 @@ def _pull(slopes: Slopes, weight: Callable[[int], np.ndarray], totals: Variables
         link.pull(values, totals)
 
 
-class Sensitivity:
-    """At one latent vector, a column, whose solution is `trajectory`."""
+class Solution(NamedTuple):
+    """A system's trajectory at one latent vector, with the factors if the solve has left them."""
 
-    def __init__(
-        self,
-        equations: Equations,
-        readings: Sequence[Reading],
-        latent: np.ndarray,
-        trajectory: np.ndarray,
-        sweep: Sweep | None,
-    ) -> None:
-        self.system, self.latent, self.prior = equations.system, latent[:, 0], equations.system.prior
-        variables = equations.values | self.system.variables(trajectory)
-        self.sweep = sweep or equations.sweeper(variables)
+    equations: Equations
+    trajectory: np.ndarray
+    sweep: Sweep | None
+
+
+class _LinearizedSystem:
+    """The tangent and adjoint equations of one system."""
+
+    def __init__(self, solution: Solution) -> None:
+        self.system = solution.equations.system
+        variables = solution.equations.values | self.system.variables(solution.trajectory)
+        self.sweep = solution.sweep or solution.equations.sweeper(variables)
         pairs = zip(self.system.assembly.parts, self.system.sites, strict=True)
         self.terms = [(part, _Pointwise(site, part.expressions, variables)) for part, site in pairs]
+
+    def tangent(self, moved: Variables, lanes: int) -> np.ndarray:
+        """Return the change of the trajectory under a change of the unknowns."""
+        right = aligned(self.system.stages, self.system.assembly.dofs, lanes, fill=0.0)
+        for part, local in self.terms:
+            for index, values in _pushed(local.in_unknowns, moved).items():
+                part.integrate(index, values, right.swapaxes(0, 1))
+        return self.sweep(np.negative(right, out=right), False)
+
+    def adjoint(self, totals: Variables, lanes: int) -> np.ndarray:
+        """Pass the weights on the solution in `totals` on to the unknowns, and return the multipliers that do so."""
+        right = self.system.gathered(totals, lanes)
+        adjoint = np.ascontiguousarray(self.sweep(np.negative(right, out=right), True).swapaxes(0, 1))
+        for part, local in self.terms:
+            _pull(local.in_unknowns, partial(part.multiplier, adjoint=adjoint), totals)
+        return adjoint
+
+    def curvatures(self, adjoint: np.ndarray) -> list[Curvatures]:
+        """Return the second derivatives of the equations, weighted by the multipliers."""
+        return [local.curvatures(partial(part.multiplier, adjoint=adjoint)) for part, local in self.terms]
+
+
+class Sensitivity:
+    """Products with the Jacobian and the Hessian of some observations at one latent vector, a column."""
+
+    def __init__(
+        self, solutions: Sequence[Solution], readings: Sequence[Reading], prior: Prior, latent: np.ndarray
+    ) -> None:
+        self.latent, self.prior = latent[:, 0], prior
+        self.systems = [_LinearizedSystem(solution) for solution in solutions]
+        variables = dict(solutions[0].equations.values) if solutions else as_variables(prior, prior.flat(latent.T))
+        for solution in solutions:
+            variables |= solution.equations.system.by_block(solution.trajectory)
         ends = np.cumsum([0, *(reading.count for reading in readings)])
         self.rows = int(ends[-1])
         self.readings = [
@@ -111,13 +147,13 @@ class Sensitivity:
         ]
 
     def jvp(self, tangents: np.ndarray) -> np.ndarray:
-        moved, change = self._tangent(tangents)
-        return self._observed(moved | {TRAJECTORY: change.reshape(-1, 1, change.shape[-1])}, tangents.shape[1])
+        return self._observed(self._tangents(tangents)[0], tangents.shape[1])
 
     def vjp(self, weights: np.ndarray) -> np.ndarray:
         totals: Variables = {}
         self._seed(weights, totals)
-        self._adjoint(totals, weights.shape[1])
+        for each in self.systems:
+            each.adjoint(totals, weights.shape[1])
         return self.prior.vjp(self.latent, as_flat(self.prior, totals, weights.shape[1])).T
 
     def hessian(
@@ -125,32 +161,30 @@ class Sensitivity:
     ) -> Callable[[np.ndarray], np.ndarray]:
         gradient: Variables = {}
         self._seed(weights, gradient)
-        adjoint = self._adjoint(gradient, 1)
-        curvatures = [local.curvatures(partial(part.multiplier, adjoint=adjoint)) for part, local in self.terms]
-        curvatures += [local.curvatures([weights[rows, None]].__getitem__) for rows, local in self.readings]
+        of_systems = [each.curvatures(each.adjoint(gradient, lanes=1)) for each in self.systems]
+        of_readings = [local.curvatures([weights[rows, None]].__getitem__) for rows, local in self.readings]
 
         def product(tangents: np.ndarray) -> np.ndarray:
-            moved, change = self._tangent(tangents)
-            moved |= self.system.variables(change)
+            moved, changes = self._tangents(tangents)
             lanes = tangents.shape[1]
             totals: Variables = {}
             self._seed(metric(self._observed(moved, lanes)), totals)
-            for each in curvatures:
-                for link, values in _pushed([(*links, value) for links, value in each.items()], moved).items():
-                    link.pull(values, totals)
-            self._adjoint(totals, lanes)
+            _add_curvatures(of_readings, moved, totals)
+            for each, curvatures, change in zip(self.systems, of_systems, changes, strict=True):
+                _add_curvatures(curvatures, moved | each.system.variables(change), totals)
+                each.adjoint(totals, lanes)
             through_prior = self.prior.hvp(self.latent, as_flat(self.prior, gradient, 1), tangents.T)
             return (self.prior.vjp(self.latent, as_flat(self.prior, totals, lanes)) + through_prior).T
 
         return product
 
-    def _tangent(self, tangents: np.ndarray) -> tuple[Variables, np.ndarray]:
+    def _tangents(self, tangents: np.ndarray) -> tuple[Variables, list[np.ndarray]]:
+        """The changes of all that observations read, and those of the systems' trajectories."""
         moved = as_variables(self.prior, self.prior.jvp(self.latent, tangents.T))
-        right = aligned(self.system.timeline.size, self.system.assembly.dofs, tangents.shape[1], fill=0.0)
-        for part, local in self.terms:
-            for index, values in _pushed(local.in_unknowns, moved).items():
-                part.integrate(index, values, right.swapaxes(0, 1))
-        return moved, self.sweep(np.negative(right, out=right), False)
+        changes = [each.tangent(moved, tangents.shape[1]) for each in self.systems]
+        for each, change in zip(self.systems, changes, strict=True):
+            moved |= each.system.by_block(change)
+        return moved, changes
 
     def _observed(self, moved: Variables, lanes: int) -> np.ndarray:
         change = np.zeros((self.rows, lanes))
@@ -163,10 +197,8 @@ class Sensitivity:
         for rows, local in self.readings:
             _pull([*local.in_fields, *local.in_unknowns], [weights[rows, None]].__getitem__, totals)
 
-    def _adjoint(self, totals: Variables, lanes: int) -> np.ndarray:
-        """Pass the weights on the solution in `totals` on to the unknowns, and return the multipliers that do so."""
-        right = self.system.gathered(totals, lanes)
-        adjoint = np.ascontiguousarray(self.sweep(np.negative(right, out=right), True).swapaxes(0, 1))
-        for part, local in self.terms:
-            _pull(local.in_unknowns, partial(part.multiplier, adjoint=adjoint), totals)
-        return adjoint
+
+def _add_curvatures(curvatures: Sequence[Curvatures], moved: Variables, totals: Variables) -> None:
+    for each in curvatures:
+        for link, values in _pushed([(*links, value) for links, value in each.items()], moved).items():
+            link.pull(values, totals)

@@ -6,10 +6,12 @@ import numpy as np
 
 from pdeinfer.linalg.simd import LANES
 
+_MOST_ENTRIES = 3e7
 
-def lanes_for(entries: float, budget: float, most_entries: float = 3e7) -> int:
+
+def lanes_for(entries: float, budget: float, copies: int = 1) -> int:
     """How many columns of so many entries to take. An odd number of vectors keeps strides off powers of two."""
-    if entries * LANES > most_entries:
+    if copies * entries * LANES > _MOST_ENTRIES:
         return 1
     return LANES * (min(int(budget / entries) // LANES, 32) | 1)
 

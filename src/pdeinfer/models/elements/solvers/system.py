@@ -1,23 +1,32 @@
 """The discrete equations of all stages, and their residuals and matrices for given values of the unknowns."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
-from pdeinfer.linalg.simd import aligned
+from pdeinfer.linalg.simd import LANES, aligned
 from pdeinfer.linalg.storage import Stages
 from pdeinfer.models.elements.discretisation import quadrature
 from pdeinfer.models.elements.discretisation.assembly import Assembly
-from pdeinfer.models.elements.discretisation.coefficients import RATES, STATES, TRAJECTORY, ProbeSite, StageSite
+from pdeinfer.models.elements.discretisation.coefficients import (
+    RATES,
+    STATES,
+    Grid,
+    ProbeSite,
+    StageSite,
+    trajectory_key,
+)
 from pdeinfer.models.elements.discretisation.esdirk import Timeline
 from pdeinfer.models.elements.discretisation.programs import Program, values_of
 from pdeinfer.models.elements.discretisation.spaces import Space
-from pdeinfer.models.elements.form.structure import unknowns_in, varies_along
+from pdeinfer.models.elements.form.structure import fields_in, unknowns_in, varies_along
+from pdeinfer.models.elements.form.weak import Form
 from pdeinfer.models.elements.parameters import Variables
+from pdeinfer.posterior.model import Observable
 from pdeinfer.posterior.prior.prior import Prior
-from pdeinfer.problem.statement import Side
 from pdeinfer.symbolic.calculus import nodes
 from pdeinfer.symbolic.expression import Call, Coordinate, Expression
 
@@ -25,9 +34,14 @@ type Sweep = Callable[[np.ndarray, bool], np.ndarray]
 
 
 class System:
+    """The discrete equations of one block, or of several load cases, whose stages then follow one another."""
+
     def __init__(self, assembly: Assembly, timeline: Timeline, prior: Prior) -> None:
         self.assembly, self.timeline, self.prior, self.form = assembly, timeline, prior, assembly.form
-        self.sites = [StageSite(part.patch, timeline, self.form, prior, assembly.dofs) for part in assembly.parts]
+        self.cases = self.form.load_cases
+        self.stages = len(self.cases) * timeline.size
+        self.grid = Grid(self.form.fields, assembly.space, timeline)
+        self.sites = [StageSite(p.patch, self.grid, self.form, prior, len(self.cases)) for p in assembly.parts]
         self.tapes: dict[tuple, Any] = {}
         slopes = [slope for part in assembly.parts for slope in part.slope_expressions]
         self.varying = not self.form.is_linear or any("t" in varies_along(s, self.form.statement) for s in slopes)
@@ -38,28 +52,47 @@ class System:
     @cached_property
     def nodes(self) -> StageSite:
         patch = quadrature.at_nodes(self.assembly.space, None, np.zeros(self.assembly.space.size, bool))
-        return StageSite(patch, self.timeline, self.form, self.prior, self.assembly.dofs)
+        return StageSite(patch, self.grid, self.form, self.prior)
 
     @cached_property
     def shared_sweep(self) -> Sweep:
         return Equations(self, {}, 1).sweeper({})
 
+    @cached_property
+    def _differentiation(self) -> sparse.csr_array:
+        return sparse.block_diag([self.timeline.differentiation] * len(self.cases), format="csr")
+
+    @cached_property
+    def _transposed(self) -> sparse.csr_array:
+        return self._differentiation.T.tocsr()
+
+    @property
+    def footprint(self) -> int:
+        """The entries of the largest array of one draw."""
+        return self.stages * max(self.assembly.dofs, self.assembly.points)
+
+    def by_block(self, trajectory: np.ndarray) -> Variables:
+        """Return a trajectory (stages, dofs, lanes) as observations read it."""
+        flat = trajectory.reshape(len(self.cases), -1, 1, trajectory.shape[-1])
+        return dict(zip(map(trajectory_key, self.cases), flat, strict=True))
+
     def variables(self, trajectory: np.ndarray) -> Variables:
-        """(stages, dofs, lanes), in each of the arrangements that sites read."""
-        found = {STATES: _swapped(trajectory), TRAJECTORY: trajectory.reshape(-1, 1, trajectory.shape[-1])}
+        """Return a trajectory as the integrands read it."""
+        found = {STATES: _swapped(trajectory)}
         if not self.timeline.steady:
-            found[RATES] = _swapped(_along_stages(self.timeline.differentiation, trajectory))
+            found[RATES] = _swapped(_along_stages(self._differentiation, trajectory))
         return found
 
     def gathered(self, weights: Variables, lanes: int) -> np.ndarray:
-        """The transpose of `variables`."""
-        total = aligned(self.timeline.size, self.assembly.dofs, lanes, fill=0.0)
-        if TRAJECTORY in weights:
-            total += weights[TRAJECTORY].reshape(total.shape)
+        """Apply the transposes of `by_block` and `variables`, to weights that are taken out of the dictionary."""
+        total = aligned(self.stages, self.assembly.dofs, lanes, fill=0.0)
+        for key, block in self.by_block(total).items():
+            if key in weights:
+                block += weights.pop(key)
         if STATES in weights:
-            total += weights[STATES].swapaxes(0, 1)
+            total += weights.pop(STATES).swapaxes(0, 1)
         if RATES in weights:
-            total += _along_stages(self.timeline.transposed, _swapped(weights[RATES]))
+            total += _along_stages(self._transposed, _swapped(weights.pop(RATES)))
         return total
 
 
@@ -81,7 +114,7 @@ class Equations:
 
     def load(self) -> np.ndarray:
         """The residual (stages, dofs, lanes) of a solution that is zero."""
-        total = aligned(self.system.timeline.size, self.assembly.dofs, self.lanes, fill=0.0)
+        total = aligned(self.system.stages, self.assembly.dofs, self.lanes, fill=0.0)
         for part, site in zip(self.assembly.parts, self.system.sites, strict=True):
             loads = values_of(part.loads, partial(site.value, variables=self.values)) if part.is_loaded else []
             for index, values in enumerate(loads):
@@ -105,25 +138,50 @@ class Equations:
     def sweeper(self, state: Variables) -> Sweep:
         """Solves with the Jacobian of all stages' equations, at a state that a linear problem may leave empty."""
 
+        system = self.system
+
         def matrices(stages: slice) -> tuple[np.ndarray, np.ndarray | None]:
+            stages = slice(*stages.indices(system.timeline.size))  # of the first load case
             return self.matrices({key: state[key][:, stages] for key in (STATES, RATES) if key in state}, stages)
 
-        timeline = self.system.timeline
-        stages = Stages(timeline.shifts, timeline.history, timeline.influence)
-        return self.assembly.storage.sweeper(matrices, stages, self.system.varying)
+        stages = Stages(system.timeline.shifts, system.timeline.history, system.timeline.influence)
+        sweep = self.assembly.storage.sweeper(matrices, stages, system.varying)
+        return sweep if len(system.cases) == 1 else partial(_sweep_cases, sweep, system)
+
+
+def _sweep_cases(sweep: Sweep, system: System, right: np.ndarray, transposed: bool) -> np.ndarray:
+    """Load cases go side by side as further right-hand sides, unless draws already fill a band's vectors."""
+    by_case = right.reshape(len(system.cases), -1, *right.shape[1:])
+    banded = system.assembly.storage.batched
+    cases, stages, dofs, lanes = by_case.shape
+    if banded and lanes > 1:
+        for each in by_case:
+            each[...] = sweep(each, transposed)
+    else:
+        abreast = aligned(stages, dofs, cases + -cases % LANES * banded, lanes, fill=0.0)
+        abreast[:, :, :cases] = np.moveaxis(by_case, 0, 2)
+        abreast = sweep(abreast.reshape(stages, dofs, -1), transposed).reshape(abreast.shape)
+        by_case[...] = np.moveaxis(abreast[:, :, :cases], 2, 0)
+    return by_case.reshape(right.shape)
 
 
 class Reading:
     """One expression at given places and times."""
 
-    def __init__(self, system: System, expression: Expression, points: np.ndarray, side: Side | None) -> None:
-        space = system.assembly.space
-        system.form.require_readable(expression, space.element.order)
-        points = _off_axis(points, expression, space)
-        patch = quadrature.at_points(space, points[:, : len(space.axes)], side)
-        times = np.zeros(len(points)) if system.timeline.steady else points[:, -1]
-        self.site = ProbeSite(patch, times, system.timeline, system.form, system.prior, system.assembly.dofs)
-        self.expression, self.count = system.form.readable(expression, side), len(points)
+    def __init__(self, observable: Observable, form: Form, systems: Mapping[str, System]) -> None:
+        """`systems` has that of each field in the expression, and at least one."""
+        expression, points, side = observable
+        first = next(iter(systems.values()))
+        form.require_readable(expression, first.assembly.space.element.order)
+        self.expression, self.count = form.readable(expression, side), len(points)
+        self.systems = [systems[leaf.name] for leaf in fields_in(expression)]
+        grids = {
+            name: system.grid._replace(fields=next(case for case in system.cases if name in case))
+            for name, system in systems.items()
+        }
+        grids |= {name: grid for grid in grids.values() for name in grid.fields}
+        points = _off_axis(np.asarray(points, float), expression, first.assembly.space)
+        self.site = ProbeSite(points, side, grids, form, first.prior)
 
     def __call__(self, variables: Variables, lanes: int) -> np.ndarray:
         """(points, lanes)"""

@@ -1,0 +1,73 @@
+"""Which blocks of a form are solved together, and on which mesh lines and time steps."""
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+import numpy as np
+
+from pdeinfer.models.elements.discretisation.esdirk import Timeline
+from pdeinfer.models.elements.discretisation.resolution import Resolution, mesh_lines, space_axes, time_steps
+from pdeinfer.models.elements.form.blocks import LoadCase, blocks_of, restricted, stacked
+from pdeinfer.models.elements.form.weak import Form
+from pdeinfer.problem.settings.elements import ElementsSettings
+
+_MOST_GROWTH = 3  # of a grid that load cases share, over the largest of their own
+_FEW_SOURCES = 2  # load cases whose point sources get mesh lines, where a line crosses a whole plane or volume
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """One block, or several load cases of one operator, with their grid."""
+
+    form: Form
+    lines: list[np.ndarray]  # of a box
+    timeline: Timeline
+    # The blocks on grids of their own, where the shared one has no lines at their point sources. It then serves only
+    # the fitted rows, whose error is judged apart from that of the fields.
+    apart: tuple["Layout", ...] = ()
+
+    @property
+    def cells(self) -> int:
+        return math.prod(len(cuts) - 1 for cuts in self.lines)
+
+
+def layouts(form: Form, settings: ElementsSettings, resolution: Resolution) -> list[Layout]:
+    """Return the systems to solve. Under the rules of version 1, all have the grid that suits the whole form."""
+
+    def laid_out(solved: Form, suited: Form, resolution: Resolution) -> Layout:
+        lines = [] if form.statement.domain.mesh else mesh_lines(suited, settings, resolution)
+        return Layout(solved, lines, time_steps(suited, settings, resolution.time))
+
+    def coarsest_size(suited: Form) -> int:
+        layout = laid_out(suited, suited, replace(resolution, space=0, time=0, reach=0))
+        return layout.cells * layout.timeline.size
+
+    if resolution.version == 1:
+        common = laid_out(form, form, resolution)
+        return [replace(common, form=solved) for solved, _ in _by_operator(form)]
+    found = []
+    for solved, blocks in _by_operator(form):
+        own = [laid_out(block, block, resolution) for block in blocks]
+        suited = restricted(form, [name for block in blocks for name in block.fields])
+        if crowded := len(space_axes(form)) > 1 and len({block.points for block in blocks}) > _FEW_SOURCES:
+            suited = replace(suited, terms=tuple(replace(term, points=()) for term in suited.terms))
+        if len(blocks) > 1 and coarsest_size(suited) <= _MOST_GROWTH * max(map(coarsest_size, blocks)):
+            apart = tuple(own) if crowded and not form.statement.domain.mesh else ()
+            found.append(replace(laid_out(solved, suited, resolution), apart=apart))
+        else:
+            found += own
+    return found
+
+
+@lru_cache(maxsize=8)
+def _by_operator(form: Form) -> list[tuple[Form, list[Form]]]:
+    """For each operator, the form that is solved and the blocks in it."""
+    if len(names := blocks_of(form)) == 1:
+        return [(form, [form])]
+    groups: dict[Hashable, list[Form]] = defaultdict(list)
+    for block in (restricted(form, fields) for fields in names):
+        groups[LoadCase(block).operator if block.is_linear else block].append(block)
+    return [(stacked([*map(LoadCase, each)]) if len(each) > 1 else each[0], each) for each in groups.values()]
