@@ -1,0 +1,100 @@
+"""A surrogate must not change an answer, and its one test must catch it where it would."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pytest
+
+import pdeinfer
+from pdeinfer.engines.execution.run import Draws, Run
+from pdeinfer.engines.surrogates.check import verified
+from pdeinfer.engines.surrogates.emulator import Emulator
+from pdeinfer.posterior.model import Observable, Wrapper
+from pdeinfer.symbolic.expression import Field
+
+TIMES = np.linspace(0.2, 2, 10)
+
+
+def decay(solver, **keys):
+    values = 2 * np.exp(-0.7 * TIMES) + 0.01 * np.random.default_rng(0).standard_normal(10)
+    return pdeinfer.Problem(
+        fields=["u"],
+        domain={"t": [0, 4]},
+        unknowns={"a": "LogNormal(0, 1)", "k": "LogNormal(0, 1)"},
+        data=[{"table": {"t": TIMES, "value": values}, "noise": 0.01}],
+        model=solver,
+        **keys,
+    )
+
+
+def exponential(parameters, points):
+    return parameters["a"] * np.exp(-parameters["k"] * points["t"])
+
+
+def exact_moments(problem, solver):
+    a, k = np.meshgrid(np.linspace(1.9, 2.1, 300), np.linspace(0.65, 0.75, 300))
+    misses = solver({"a": a[..., None], "k": k[..., None]}, {"t": TIMES}) - problem.statement.tables[0].value
+    weights = np.exp(-np.sum(misses**2, axis=-1) / 2e-4 - (np.log(a) ** 2 + np.log(k) ** 2) / 2) / (a * k)
+    mean = np.average(k, weights=weights)
+    return mean, np.sqrt(np.average((k - mean) ** 2, weights=weights))
+
+
+def stepped(parameters, points):
+    return exponential(parameters, points) + 0.004 * (parameters["k"] > 0.697)
+
+
+@pytest.mark.parametrize(("solver", "spared"), [(exponential, True), (stepped, False)])
+def test_a_black_box_is_spared_its_runs_only_where_it_is_smooth(solver, spared, tmp_path):
+    runs = []
+    problem = decay(lambda *given: runs.append(1) or solver(*given), engine={"ess": 4000})
+    result, (mean, sd) = pdeinfer.infer(problem), exact_moments(problem, solver)
+    assert result.trusted and (len(runs) < 4000) == spared
+    assert result.summary().loc["k", "mean"] == pytest.approx(mean, abs=0.08 * sd)
+    assert result.summary().loc["k", "sd"] == pytest.approx(sd, rel=0.06)
+    result.save(tmp_path)
+    later = pdeinfer.load_result(tmp_path, solver).predict("u", t=[3.0])
+    np.testing.assert_allclose(later, result.predict("u", t=[3.0]))
+
+
+def test_an_emulator_of_any_model_gives_its_fields_between_the_solves():
+    posterior, rng = pdeinfer.posterior_of(decay(exponential)), np.random.default_rng(0)
+    points, others = 0.1 * rng.standard_normal((2, 20, 2))
+    emulator = Emulator.trained(posterior.model, posterior.statement, points, lambda rows: rows)
+    asked = [Observable(Field("u"), np.array([[0.1], [3.0]]))]
+    for observables in (None, asked):
+        true = posterior.model.observe(others, observables)
+        assert np.all(np.abs(emulator.observe(others, observables) - true).mean(axis=0) < 0.01 * true.std(axis=0))
+
+
+@dataclass(frozen=True, eq=False)
+class Distorted(Wrapper):
+    gain: float = 1.0
+    offset: float = 0.0
+
+    def observe(self, latents, observables=None, constants=None):
+        return self.gain * self.model.observe(latents) + self.offset
+
+
+def judged(seed, **distortion):
+    """The true posterior of each latent is N(0, 1 / 101). The draws are exact for the distorted model."""
+    data = [{"table": {"value": [0.0, 0.0]}, "noise": 0.1}]
+    problem = pdeinfer.Problem(
+        unknowns=dict.fromkeys("ab", "Normal(0, 1)"), data=data, model=lambda p: [p["a"], p["b"]]
+    )
+    true = pdeinfer.posterior_of(problem)
+    model = Distorted(true.model, **distortion)
+    precision = 1 + 100 * model.gain**2
+    latents = np.random.default_rng(seed).normal(
+        -100 * model.gain * model.offset / precision, precision**-0.5, (2, 2000, 2)
+    )
+    keys = {"name": "surrogate", "solves": 48, "limit": 0.3, "advice": ""}
+    return verified(true, replace(true, model=model), Draws("exact", latents, []), Run(seed), **keys)[:2]
+
+
+def test_a_surrogate_that_narrows_the_posterior_by_a_third_fails():
+    assert not any(judged(seed, gain=1.5)[1].passed for seed in range(20))
+
+
+def test_the_weights_of_the_new_solves_undo_a_shift():
+    draws, check = judged(0, offset=0.03)
+    assert check.passed and np.abs(draws.latents.mean(axis=(0, 1))).max() < 0.006
