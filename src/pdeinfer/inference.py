@@ -1,4 +1,4 @@
-"""Pairs a model with an engine. Each is found by its kind and imported only when it is used."""
+"""`infer`: from a problem to a result. The numerics are imported only when they are used."""
 
 import json
 import os
@@ -40,11 +40,26 @@ def infer(
     checkpoint: str | os.PathLike[str] | None = None,
     restart: bool = False,
 ) -> "Result":
-    """The posterior of `problem`, with its checks. An argument that is given overrides the problem's own setting.
+    """Return the posterior of `problem`, with its checks. An argument that is given overrides the problem's own.
 
-    Ctrl-C during sampling returns the draws so far, as a result that is not trusted. Chains run on `executor`
-    if one is given. Their state, and a black box's solves, are kept in the file `checkpoint`. The same run goes on from
-    it, unless `restart` is true, and `Result.save` removes it once the run has finished.
+    Ctrl-C during sampling returns the draws so far, as a result that is not trusted.
+
+    Args:
+        problem: The equations, priors and measurements.
+        model: "auto", "elements", "kernel", "network", or the callable of an external model.
+        engine: "auto", or one of "hmc", "nuts", "pcn", "laplace", "vi", "eki", "sgmcmc", "map" and "dropout".
+        seed: The same seed gives the same result.
+        ess: The effective number of draws to reach.
+        max_time: The seconds after which the run ends.
+        progress: Called as `progress(stage, fraction)`, where the fraction may be None.
+        executor: Workers for chains, batches of solves and experiments.
+        checkpoint: The file that keeps chains and costly solves. The same run goes on from it, and `Result.save`
+            removes it once the run has finished.
+        restart: Whether to ignore what the checkpoint holds.
+
+    Raises:
+        InputError: The problem or an argument is at fault.
+        InferenceError: A valid problem could not be started or finished.
     """
     started = time.monotonic()
     problem = with_settings(problem, model, kind=engine, seed=seed, ess=ess, max_time=max_time)
@@ -76,7 +91,7 @@ def infer(
 
 
 def fit(problem: Problem, kind: str, run: "Run") -> "Fitted":
-    """The draws of `problem` under a model of this kind, and the model's checks: all of `infer` but the result."""
+    """Return the draws of `problem` under a model of this kind, with their checks: all of `infer` but the result."""
     from pdeinfer import blas
     from pdeinfer.engines import big_data
     from pdeinfer.engines.pipeline import verified_draws
@@ -103,7 +118,14 @@ def fit(problem: Problem, kind: str, run: "Run") -> "Fitted":
 def posterior_of(
     problem: Problem, model: str | None = None, seed: int = 0, progress: Progress = unwatched
 ) -> "Posterior":
-    """What engines work on, for use with a sampler or an optimiser of one's own."""
+    """Return the density that engines work on, for a sampler or an optimiser of one's own.
+
+    Args:
+        problem: The equations, priors and measurements.
+        model: As for `infer`. Its resolution is chosen as a run would choose it.
+        seed: For the first trials of an external model.
+        progress: As for `infer`.
+    """
     from pdeinfer.engines.execution.run import Run
     from pdeinfer.engines.pipeline import resolved
     from pdeinfer.posterior.model import Cost

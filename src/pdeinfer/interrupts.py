@@ -37,6 +37,17 @@ def finishing() -> Iterator[threading.Event]:
         _pressed_twice.clear()
 
 
+@contextmanager
+def noting() -> Iterator[None]:
+    """Note a Ctrl-C that ends the block, so that later waits are not patient."""
+    global _pressed
+    try:
+        yield
+    except KeyboardInterrupt:
+        _pressed = time.monotonic()
+        raise
+
+
 @dataclass
 class Waiter:
     """Waits, in any thread, for answers from another process that may have hung."""
@@ -49,9 +60,8 @@ class Waiter:
 
         After Ctrl-C, an answer that takes three times as long as any before it is given up, by `KeyboardInterrupt`.
         """
-        global _pressed
         started = time.monotonic()
-        try:
+        with noting():
             while not _pressed_twice.is_set() and not ready(min(_POLL, limit)):
                 waited = time.monotonic() - started
                 if self.slowest and _pressed > self.answered and waited > max(3 * self.slowest, _LEAST_PATIENCE):
@@ -60,8 +70,5 @@ class Waiter:
                     raise TimeoutError(f"no answer in {limit:g} s")
             if _pressed_twice.is_set():
                 raise KeyboardInterrupt
-        except KeyboardInterrupt:
-            _pressed = time.monotonic()
-            raise
         self.answered = time.monotonic()
         self.slowest = max(self.slowest, self.answered - started)

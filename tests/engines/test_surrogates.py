@@ -58,7 +58,7 @@ def test_a_black_box_is_spared_its_runs_only_where_it_is_smooth(solver, spared, 
 
 def test_an_emulator_of_any_model_gives_its_fields_between_the_solves():
     posterior, rng = pdeinfer.posterior_of(decay(exponential)), np.random.default_rng(0)
-    points, others = 0.1 * rng.standard_normal((2, 20, 2))
+    points, others = 0.1 * rng.standard_normal((20, 2)), rng.uniform(-0.1, 0.1, (20, 2))
     emulator = Emulator.trained(posterior.model, posterior.statement, points, lambda rows: rows)
     asked = [Observable(Field("u"), np.array([[0.1], [3.0]]))]
     for observables in (None, asked):

@@ -23,6 +23,28 @@ def test_format_1_opens_and_predicts(kind):
     assert "could not be drawn" not in result.report()
 
 
+def parabola(parameters, points):
+    return parameters["q"] * points["x"] * (1 - points["x"]) / (2 * parameters["k"])
+
+
+@pytest.mark.parametrize(
+    ("name", "function", "rtol"),
+    [("external", parabola, 1e-9), ("kernel-equations", None, 0.01), ("network-equations", None, 0.02)],
+)
+def test_format_1_solves_again_under_another_constant(name, function, rtol):
+    """Each was fitted with -k u'' = q = 1."""
+    result = pdeinfer.load_result(STORED / f"{name}-1.nc", function)
+    drawn = result.predict("k*u", x=[0.3], constants={"q": 2})
+    np.testing.assert_allclose(drawn, 0.3 * 0.7, rtol=rtol)
+    np.testing.assert_allclose(result.predict("u"), result.tree["posterior"]["u"].sel(draw=drawn["draw"]), atol=1e-5)
+
+
+def test_format_1_of_the_mantle_opens_and_predicts():
+    result = pdeinfer.load_result(STORED / "mantle-1.nc")
+    np.testing.assert_allclose(result.predict("v"), result.tree["posterior"]["v"], rtol=1e-5, atol=1e-5)
+    assert "could not be drawn" not in result.report()
+
+
 def sample(kind):
     data = [{"table": {"x": [0.2, 0.5, 0.8], "value": [0.2, 0.3, 0.1]}, "observe": "u", "noise": 0.005}]
     physics = {"equations": "-k*lap(u) = exp(m)", "boundary": {"all": "u = 0"}}

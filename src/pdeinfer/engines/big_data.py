@@ -29,6 +29,7 @@ type Sample = Callable[[Posterior, str], Fitted]  # by an engine of this kind
 
 
 def fit(statement: Statement, model: str, engine: str, run: Run, build: Build, sample: Sample) -> Fitted:
+    """Return the draws for `statement`, by the cheapest treatment of its long tables that holds."""
     long = [table for table in statement.tables if compression.is_long(table)]
     divisible = model in BASIS_MODELS
     if long and model in _COMPRESSING and engine != "sgmcmc" and all(map(compression.is_compressible, long)):
@@ -48,6 +49,7 @@ def fit(statement: Statement, model: str, engine: str, run: Run, build: Build, s
 
 
 def on_all_rows(statement: Statement, built: Posterior) -> Posterior:
+    """Return the posterior of all rows, on a model that was built for fewer."""
     return Posterior(statement, Observing(built.model, observables_of(statement.tables)), Noise.of(statement))
 
 

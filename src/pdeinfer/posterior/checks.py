@@ -6,6 +6,8 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Check:
+    """One test of a run, and whether it passed."""
+
     name: str
     passed: bool
     detail: str  # what was measured, against which limit

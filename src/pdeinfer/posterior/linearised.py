@@ -12,7 +12,7 @@ from pdeinfer.symbolic import calculus
 from pdeinfer.symbolic.expression import Field, Function
 
 _POINT = "linearised_about"
-_NUDGE = 1e-7
+_STEP = 1e-7
 
 
 class Differenced(Wrapper):
@@ -64,8 +64,8 @@ class Linearised(Wrapper):
         return self.model.state() | {_POINT: self.point}
 
     def _tangent(self, function: Callable[[np.ndarray], list[np.ndarray]], latents: np.ndarray) -> list[np.ndarray]:
-        near = np.vstack([self.point, self.point + _NUDGE * (latents - self.point)])
-        return [values[0] + (values[1:] - values[0]) / _NUDGE for values in function(near)]
+        near = np.vstack([self.point, self.point + _STEP * (latents - self.point)])
+        return [values[0] + (values[1:] - values[0]) / _STEP for values in function(near)]
 
 
 def for_gaussian_draws(model: ForwardModel, point: np.ndarray) -> ForwardModel | None:
@@ -74,6 +74,7 @@ def for_gaussian_draws(model: ForwardModel, point: np.ndarray) -> ForwardModel |
 
 
 def with_derivatives(posterior: Posterior) -> Posterior:
+    """Return the posterior, with finite differences for derivatives if its model has none."""
     return posterior if posterior.differentiable else replace(posterior, model=Differenced(posterior.model))
 
 

@@ -55,19 +55,23 @@ class Batched(Posterior):
         return self._on([table for table in self.statement.tables if table not in self._long])
 
     def batch(self, index: int) -> Posterior:
+        """Return the posterior on one batch's rows."""
         batch = self._kept.get(index) or self._batch(index)
         if index * self.batch_rows * self.size < _KEPT_NUMBERS:
             self._kept[index] = batch
         return batch
 
     def parts(self) -> Iterator[Posterior]:
+        """Yield the posteriors whose misfits add up to the whole."""
         yield self.rest
         yield from map(self.batch, range(self.count))
 
     def misfit(self, latents: np.ndarray) -> np.ndarray:
+        """Return the negative log likelihood of all rows."""
         return np.sum([part.misfit(latents) for part in self.parts()], axis=0)
 
     def potential_and_gradient(self, latent: np.ndarray) -> tuple[float, np.ndarray]:
+        """Return the negative log density on all rows, and its gradient."""
         potentials, gradients = zip(*(part.potential_and_gradient(latent) for part in self.parts()), strict=True)
         return sum(potentials) - self.count * latent @ latent / 2, np.sum(gradients, axis=0) - self.count * latent
 

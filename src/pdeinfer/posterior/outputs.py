@@ -14,6 +14,7 @@ _PROBES = 200
 
 
 def output_grid(statement: Statement) -> dict[str, np.ndarray]:
+    """Return the coordinates, by axis, at which results hold the fields."""
     axes = statement.domain.axes
     count = _POINTS_PER_AXIS[len(axes)]
     return {axis.name: np.linspace(axis.low, _last(statement, axis), count) for axis in axes}
@@ -38,6 +39,7 @@ def grid_points(grid: Mapping[str, np.ndarray]) -> np.ndarray:
 
 
 def outputs(statement: Statement) -> tuple[Quantity, ...]:
+    """Return all that results report on the grid: fields, unknown functions and defined quantities."""
     functions = (Quantity(unknown.name, Function(unknown.name), unknown.unit) for unknown in statement.functions)
     return (*statement.fields, *functions, *statement.defined)
 

@@ -79,6 +79,7 @@ class Posterior:
         return ", ".join(f"{name} = {value:.4g}" for name, value in self.scalars(latent).items()) or "the prior mean"
 
     def predict(self, latents: np.ndarray) -> np.ndarray:
+        """Return the predicted measurements (count, rows) for latents (count, size)."""
         return self.model.observe(self.split(latents)[0])
 
     def misfit(self, latents: np.ndarray) -> np.ndarray:
@@ -95,6 +96,7 @@ class Posterior:
         return np.where(np.isnan(values), np.inf, values)
 
     def log_density(self, latents: np.ndarray) -> np.ndarray:
+        """Return the log posterior density of each row of `latents`, up to a constant."""
         return -self.misfit(latents) - np.sum(latents**2, axis=-1) / 2
 
     def linearize(self, latent: np.ndarray) -> Linearization:
@@ -110,12 +112,14 @@ class Posterior:
         return self.potential_and_gradient_from(self.linearize(latent), latent)
 
     def potential_and_gradient_from(self, linear: Linearization, latent: np.ndarray) -> tuple[float, np.ndarray]:
+        """Return the negative log density and its gradient, given the model's linearization at `latent`."""
         if not np.isfinite(linear.value).all():
             return np.inf, np.zeros(self.size)
         misfit, slope = self.misfit_and_gradient(linear, latent)
         return misfit + latent @ latent / 2, slope + latent
 
     def misfit_and_gradient(self, linear: Linearization, latent: np.ndarray) -> tuple[float, np.ndarray]:
+        """Return the negative log likelihood and its gradient, given the model's linearization at `latent`."""
         misfit, by_prediction, by_noise = self.misfit_and_slopes(linear.value, self.split(latent)[1])
         return misfit, np.concatenate([linear.vjp(by_prediction[None])[0], by_noise])
 

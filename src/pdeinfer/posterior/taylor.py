@@ -46,8 +46,8 @@ def taylor_test(posterior: Posterior, latent: np.ndarray | None = None, seed: in
         check("gradient", lambda z: -posterior.log_density(z[None]), np.array(potential), gradient @ direction),
     ]
     if linear.hessian is not None:
-        bend = linear.hessian(weights[0], np.zeros_like)(along)[0]
-        checks.append(check("Hessian product", lambda z: posterior.linearize(z).vjp(weights)[0], adjoint, bend))
+        product = linear.hessian(weights[0], np.zeros_like)(along)[0]
+        checks.append(check("Hessian product", lambda z: posterior.linearize(z).vjp(weights)[0], adjoint, product))
     return checks
 
 

@@ -22,7 +22,7 @@ ROUND = 8  # training points
 _CANDIDATES = 400
 _ROUGH = 0.5  # the spread of the weights from which sampling is worth a try
 _GOOD = 0.2  # and at which the emulator is frozen
-_MOST_NUMBERS = 4000  # values and slopes of one output; the kriging's cost grows with their cube
+_MOST_NUMBERS = 4000  # values and gradients of one output; the kriging's cost grows with their cube
 
 
 @dataclass

@@ -52,10 +52,10 @@ class Emulator(Surrogate):
 
         Points far from the first one's fit would only blur it, and are left out.
         """
-        values, slopes = map(whiten, _solved(model, points, None))
+        values, gradients = map(whiten, _solved(model, points, None))
         away = np.linalg.norm(values - values[0], axis=1)
         kept = away <= max(_NEAR + 2 * model.size**0.5, np.sort(away)[: max(len(away) // 2, _FEWEST)][-1])
-        return Emulator(model, statement, Kriging.suited_to(points[kept], values[kept], slopes[kept]))
+        return Emulator(model, statement, Kriging.suited_to(points[kept], values[kept], gradients[kept]))
 
     @staticmethod
     def restored(model: ForwardModel, statement: Statement, state: Mapping[str, np.ndarray]) -> "Emulator":
@@ -75,10 +75,10 @@ class Emulator(Surrogate):
             for leaf in sorted((each for each in leaves(observable.expression) if isinstance(each, Field)), key=repr):
                 fields.append(observable._replace(expression=call("log", leaf) if self._is_logarithmic(leaf) else leaf))
                 columns[-1][leaf] = slice(count, count := count + len(observable.points))
-        values, slopes = _solved(self.model.with_constants(constants), self.kriging.points, fields)
+        values, gradients = _solved(self.model.with_constants(constants), self.kriging.points, fields)
         if count and np.isnan(values).all(axis=1).any():
             raise InferenceError(f"the {self.traits.name} model could not be solved under the changed constants")
-        return _Regression(observables, columns, self.kriging.coefficients(values, slopes))
+        return _Regression(observables, columns, self.kriging.coefficients(values, gradients))
 
     def _is_logarithmic(self, leaf: Field) -> bool:
         return leaf.name in self.model.traits.logarithmic

@@ -1,4 +1,4 @@
-"""Interpolation of values and their slopes between a few points: a linear trend plus a Matern-5/2 process."""
+"""Interpolation of values and their gradients between a few points: a linear trend plus a Matern-5/2 process."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,35 +12,35 @@ from scipy.spatial.distance import cdist, pdist
 from pdeinfer.posterior.model import Array
 
 _LENGTHS = (0.7, 1.4, 3.0, 6.0, 12.0)  # over the points' typical distance
-_ROUGHNESS = (1e-5, 1e-3, 1e-2)  # the share of a slope's variance that is no guide to its neighbours
+_ROUGHNESS = (1e-5, 1e-3, 1e-2)  # the share of a gradient's variance that is no guide to its neighbours
 _FLOOR = 0.02  # of the mean curvature, in directions where none has been seen
 
 
 @dataclass(frozen=True, eq=False)
 class Kriging:
-    """Values are (points, outputs) and slopes (points, inputs, outputs). Distances are those of `inputs @ metric`."""
+    """Values are (points, outputs), gradients (points, inputs, outputs). Distances are those of `inputs @ metric`."""
 
     points: np.ndarray
     metric: np.ndarray
     roughness: float
 
     @classmethod
-    def suited_to(cls, points: np.ndarray, values: np.ndarray, slopes: np.ndarray) -> Self:
-        """Lengths are short where slopes vary. Their scale has the greatest likelihood, pooled over the outputs."""
-        size, varying = points.shape[1], slopes - slopes.mean(axis=0)
-        bending = np.einsum("pio,pjo->ij", varying, varying)
-        if not bending.trace() > 0:
+    def suited_to(cls, points: np.ndarray, values: np.ndarray, gradients: np.ndarray) -> Self:
+        """Lengths are short where gradients vary. Their scale has the greatest likelihood, pooled over the outputs."""
+        size, varying = points.shape[1], gradients - gradients.mean(axis=0)
+        variation = np.einsum("pio,pjo->ij", varying, varying)
+        if not variation.trace() > 0:
             return cls(points, np.eye(size), _ROUGHNESS[0])
-        shape = np.linalg.cholesky(bending / bending.trace() + _FLOOR * np.eye(size) / size)
+        shape = np.linalg.cholesky(variation / variation.trace() + _FLOOR * np.eye(size) / size)
         shape /= np.median(pdist(points @ shape))
         choices = [cls(points, shape / length, rough) for length, rough in product(_LENGTHS, _ROUGHNESS)]
-        best = min(choices, key=lambda choice: choice._deviance(values, slopes))
+        best = min(choices, key=lambda choice: choice._deviance(values, gradients))
         return cls(points, best.metric, best.roughness)
 
-    def coefficients(self, values: np.ndarray, slopes: np.ndarray) -> np.ndarray:
-        """Return the interpolant of these values and slopes, as (features, outputs)."""
+    def coefficients(self, values: np.ndarray, gradients: np.ndarray) -> np.ndarray:
+        """Return the interpolant of these values and gradients, as (features, outputs)."""
         _, root, trend = self._factors()
-        white = linalg.solve_triangular(root, self._stacked(values, slopes), lower=True, check_finite=False)
+        white = linalg.solve_triangular(root, self._stacked(values, gradients), lower=True, check_finite=False)
         linear = np.linalg.pinv(trend) @ white
         rest = linalg.solve_triangular(root, white - trend @ linear, lower=True, trans="T", check_finite=False)
         return np.vstack([rest, linear])
@@ -51,29 +51,29 @@ class Kriging:
         apart = x[:, None] - self._x
         reach = xp.sqrt(5 * xp.einsum("cpi,cpi->cp", apart, apart) + 1e-30)
         decay = xp.exp(-reach)
-        by_slopes = ((5 / 3 * (1 + reach) * decay)[..., None] * apart).reshape(len(x), self.points.size)
-        return xp.hstack([(1 + reach + reach**2 / 3) * decay, by_slopes, xp.ones((len(x), 1)), x])
+        by_gradients = ((5 / 3 * (1 + reach) * decay)[..., None] * apart).reshape(len(x), self.points.size)
+        return xp.hstack([(1 + reach + reach**2 / 3) * decay, by_gradients, xp.ones((len(x), 1)), x])
 
     @cached_property
     def _x(self) -> np.ndarray:
         return (self.points - self.points[0]) @ self.metric
 
-    def _feature_slopes(self, x: np.ndarray) -> np.ndarray:
+    def _feature_gradients(self, x: np.ndarray) -> np.ndarray:
         count, size = x.shape
         apart, reach = (x[:, None] - self._x).swapaxes(1, 2), 5**0.5 * cdist(x, self._x)[:, None]
         decay, identity = 5 / 3 * np.exp(-reach), np.eye(size)
-        by_slopes = (-5 * decay * apart)[..., None] * apart.swapaxes(1, 2)[:, None]
-        by_slopes += (decay * (1 + reach))[..., None] * identity[:, None]
-        parts = -decay * (1 + reach) * apart, by_slopes, np.zeros((count, size)), np.tile(identity, (count, 1))
+        by_gradients = (-5 * decay * apart)[..., None] * apart.swapaxes(1, 2)[:, None]
+        by_gradients += (decay * (1 + reach))[..., None] * identity[:, None]
+        parts = -decay * (1 + reach) * apart, by_gradients, np.zeros((count, size)), np.tile(identity, (count, 1))
         return np.hstack([part.reshape(count * size, -1) for part in parts])
 
-    def _stacked(self, values: np.ndarray, slopes: np.ndarray) -> np.ndarray:
-        return np.vstack([values, (np.linalg.inv(self.metric) @ slopes).reshape(self.points.size, values.shape[1])])
+    def _stacked(self, values: np.ndarray, gradients: np.ndarray) -> np.ndarray:
+        return np.vstack([values, (np.linalg.inv(self.metric) @ gradients).reshape(self.points.size, values.shape[1])])
 
     def _factors(self) -> tuple[float, np.ndarray, np.ndarray]:
         """The log determinant in the likelihood, the covariance's root, and the trend whitened by it."""
         count, size = self.points.shape
-        rows = np.vstack([self.features(self.points), self._feature_slopes(self._x)])
+        rows = np.vstack([self.features(self.points), self._feature_gradients(self._x)])
         covariance, trend = rows[:, : len(rows)], rows[:, len(rows) :]
         covariance[np.diag_indices(len(rows))] += self.roughness * np.repeat([1e-3, 1], [count, count * size])
         root = linalg.cholesky(covariance, lower=True, check_finite=False)
@@ -81,9 +81,9 @@ class Kriging:
         volume = 2 * np.log(root.diagonal()).sum() + np.linalg.slogdet(trend.T @ trend)[1]
         return volume + 2 * (count - 1) * np.linalg.slogdet(self.metric)[1], root, trend
 
-    def _deviance(self, values: np.ndarray, slopes: np.ndarray) -> float:
+    def _deviance(self, values: np.ndarray, gradients: np.ndarray) -> float:
         """Twice the negative restricted log likelihood, with the variance at its best."""
         volume, root, trend = self._factors()
-        white = linalg.solve_triangular(root, self._stacked(values, slopes), lower=True, check_finite=False)
+        white = linalg.solve_triangular(root, self._stacked(values, gradients), lower=True, check_finite=False)
         rest = white - trend @ (np.linalg.pinv(trend) @ white)
         return volume + (len(trend) - trend.shape[1]) * np.log(np.sum(rest**2) + 1e-300)

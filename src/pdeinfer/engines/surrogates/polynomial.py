@@ -42,6 +42,7 @@ class Region:
     warp: Callable[[np.ndarray], np.ndarray] = np.asarray
 
     def holds(self, latents: np.ndarray) -> np.ndarray:
+        """Return which of `latents` lie inside."""
         return np.linalg.norm((latents - self.centre) @ self.inverse, axis=1) <= 1
 
     @cached_property
@@ -49,6 +50,7 @@ class Region:
         return np.linalg.inv(self.axes)
 
     def basis(self, latents: np.ndarray, count: int) -> np.ndarray:
+        """Return the first `count` Chebyshev polynomials at `latents`."""
         middle, scaling = self._frame
         powers = _powers(len(self.centre))[:count]
         tables = np.polynomial.chebyshev.chebvander((self.warp(latents) - middle) @ scaling, powers.max())

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 import numpy as np
 
 from pdeinfer.errors import InferenceError, InputError
-from pdeinfer.interrupts import Waiter
+from pdeinfer.interrupts import Waiter, noting
 from pdeinfer.problem.messages import listing, no_such, shorten
 
 _GREETING_SECONDS = 10
@@ -48,6 +48,7 @@ class Client:
         ):
             raise InputError(f'model.url: {shorten(self.url)} is not an address like "http://localhost:4242"')
 
+    @noting()
     def _exchange(self, endpoint: str, body: Mapping[str, Any] | None, timeout: float) -> Any:
         parts = urlsplit(self.url)
         kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection

@@ -27,6 +27,8 @@ _FAR = 3.5  # in sd
 
 
 class Spread(NamedTuple):
+    """A Gaussian's marginal means and sd."""
+
     mean: np.ndarray
     sd: np.ndarray
 
@@ -78,10 +80,12 @@ class Estimate:
         return factored.solution(self.latent[count:], self.latent[:count]) @ factored.whitener
 
     def jets(self, sites: Sequence[Site]) -> list[Jets]:
+        """Return the fitted fields and their derivatives at these points."""
         basis, coefficients = narrowed(self.model.basis, self.coefficients)
         return Design.of(basis, sites).jets(coefficients)
 
     def spread(self, sites: Sequence[Site]) -> Spread:
+        """Return the posterior mean and sd of the expressions at these points."""
         design = Design.of(self.model.basis, sites)
         tangent = LinearizedRows(design, design.jets(self.coefficients), self.model.prior, self.unknowns.mean)
         with np.errstate(all="ignore"):

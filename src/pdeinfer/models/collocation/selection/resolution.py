@@ -52,6 +52,8 @@ _RESTARTS, _TUNING_ROUNDS = 3, 3
 
 @dataclass(frozen=True, eq=False)
 class Task:
+    """A problem for which a collocation model chooses its hyperparameters, by empirical Bayes, and its basis."""
+
     kind: str
     statement: Statement
     settings: ModelSettings

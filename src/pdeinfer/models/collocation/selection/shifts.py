@@ -28,6 +28,7 @@ class Shift(NamedTuple):
 
 
 def resolution_check(statement: Statement, shift: Shift | None) -> Check:
+    """Return the verdict on a basis, from the largest shift that a richer one made."""
     if shift is None:
         detail, advice = "no richer basis could be tried", 'Raise --max-time, or use model = "elements".'
         return Check("resolution" if statement.equations else "truncation", False, detail, advice)
@@ -76,6 +77,7 @@ def _shifts(coarse: Estimate, fine: Estimate) -> Iterator[Shift]:
 
 
 def inner_probes(statement: Statement) -> np.ndarray:
+    """Return points spread over the domain, all of them inside it."""
     domain = statement.domain
     if domain.mesh is None:
         return probe_points(statement)
