@@ -132,7 +132,7 @@ def test_experiments_that_switch_at_different_times_keep_their_own_steps(solved)
         domain=IN_TIME,
         experiments={f"e{k}": {"constants": {"a": a}} for k, a in enumerate(starts)},
     )
-    assert max(layout.timeline.restarts.sum() for layout in case.model.layouts) == 2
+    assert max(layout.scheme.restarts.sum() for layout in case.model.layouts) == 2
     assert case.values("u_e0 - u_e11", [0.9]) == pytest.approx(np.exp(-0.1) - np.exp(-0.85), abs=1e-5)
 
 

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from pdeinfer.linalg.banded import Banded
 from pdeinfer.linalg.dissection import dissect
 from pdeinfer.linalg.multifrontal import Multifrontal
-from pdeinfer.models.elements.discretisation.esdirk import Timeline
-from pdeinfer.models.elements.discretisation.spaces import Box
+from pdeinfer.models.elements.discretisation.esdirk import EsdirkScheme
+from pdeinfer.models.elements.discretisation.spaces import BoxSpace
 from pdeinfer.models.elements.solvers import forward
 from pdeinfer.problem.statement import Axis
 
@@ -23,9 +23,9 @@ from pdeinfer.problem.statement import Axis
 )
 def test_a_sweep_solves_the_system_of_all_stages(shape, order, periodic, lanes, transposed, banded):
     axes = [Axis(name, 0, 1, periodic) for name in "xyz"[: len(shape)]]
-    box = Box(axes, [np.linspace(0, 1, count + 1) for count in shape], 1 if len(shape) == 3 else order)
+    box = BoxSpace(axes, [np.linspace(0, 1, count + 1) for count in shape], 1 if len(shape) == 3 else order)
     storage = Banded(box.nodes) if banded else Multifrontal(box.nodes, box.places)
-    rng, timeline = np.random.default_rng(0), Timeline(np.array([0, 1.0, 3.0]), np.array([True, False]))
+    rng, timeline = np.random.default_rng(0), EsdirkScheme(np.array([0, 1.0, 3.0]), np.array([True, False]))
     rows, columns = (each.ravel() for each in np.broadcast_arrays(box.nodes[:, None], box.nodes[..., None]))
     dense, stored = np.zeros((2, box.size, box.size)), np.zeros((2, storage.size, 1, 1))
     dense[:, rows, columns] = rng.uniform(-1, 1, (2, len(rows))) + 30 * (rows == columns)
@@ -62,13 +62,13 @@ def test_the_compiled_march_agrees_with_numpy_on_every_operation(solved, monkeyp
 
 
 def test_the_stages_of_a_step_share_one_matrix():
-    timeline = Timeline(np.array([0, 0.1, 0.2, 0.3, 0.7]), np.array([True, False, False, False]))
+    timeline = EsdirkScheme(np.array([0, 0.1, 0.2, 0.3, 0.7]), np.array([True, False, False, False]))
     assert len(set(timeline.shifts)) == 2
     assert timeline.shifts == pytest.approx(timeline.differentiation.diagonal(), rel=1e-13)
 
 
 def test_a_bent_bar_is_first_cut_across_and_not_along():
-    box = Box([Axis("x", 0, 20, False), Axis("y", 0, 20, False)], [np.arange(21.0)] * 2, 2)
+    box = BoxSpace([Axis("x", 0, 20, False), Axis("y", 0, 20, False)], [np.arange(21.0)] * 2, 2)
     bent = (box.places < 3).any(axis=1)
     tree = dissect(np.unique(box.nodes[bent], return_inverse=True)[1], box.places[bent])
     assert tree.pivots[-1] == 7  # the nodes across three quadratic cells

@@ -9,7 +9,7 @@ import pytest
 
 import pdeinfer
 from pdeinfer.models.elements.discretisation.grading import graded, singular_vertices
-from pdeinfer.models.elements.discretisation.spaces import Unstructured
+from pdeinfer.models.elements.discretisation.spaces import MeshSpace
 from pdeinfer.models.elements.form.weak import weak_form
 from pdeinfer.posterior.model import Observable
 
@@ -83,14 +83,14 @@ def test_layers_surround_the_inner_corner_and_keep_the_mesh_whole(l_shape, dimen
 def test_every_point_is_found_among_thin_cells(l_shape, dimension):
     form = weak_form(laplace(l_shape(dimension, 2)).statement)
     domain, rng = form.statement.domain, np.random.default_rng(0)
-    space = Unstructured(domain.axes, graded(form, 5), 1, domain.mesh)
+    space = MeshSpace(domain.axes, graded(form, 5), 1, domain.mesh)
     points = rng.uniform(-1, 1, (2000, dimension)) * 10 ** rng.uniform(-4, 0, (2000, 1))
     points[:, 2:] = rng.uniform(0, 1, (2000, dimension - 2))
     cells, reference = space.locate(points)
     inside = (points[:, 0] < 0) | (points[:, 1] > 0)
     assert space.element.beyond_facets(reference[inside]).max() < 1e-8
     np.testing.assert_allclose(space.place(cells, reference[None])[0, inside], points[inside], atol=1e-12)
-    assert np.array_equal(np.isnan(reference), np.isnan(Unstructured(domain.axes, domain.mesh, 1).locate(points)[1]))
+    assert np.array_equal(np.isnan(reference), np.isnan(MeshSpace(domain.axes, domain.mesh, 1).locate(points)[1]))
 
 
 def test_the_solution_at_a_reentrant_corner_is_accurate(l_shape, solved):

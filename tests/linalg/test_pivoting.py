@@ -9,7 +9,7 @@ from scipy.linalg import eigh
 from pdeinfer.linalg.banded import Banded
 from pdeinfer.linalg.multifrontal import Multifrontal
 from pdeinfer.linalg.storage import Storage
-from pdeinfer.models.elements.discretisation.esdirk import Timeline
+from pdeinfer.models.elements.discretisation.esdirk import EsdirkScheme
 
 
 def grid(*shape):
@@ -95,7 +95,7 @@ def test_a_definite_matrix_keeps_the_fast_factors_and_a_singular_one_gives_nan(k
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("varying", [False, True])
 def test_only_the_draws_that_need_it_pivot_in_a_sweep(transposed, varying):
-    rng, timeline = np.random.default_rng(0), Timeline(np.array([0, 1.0, 3.0]), np.array([True, False]))
+    rng, timeline = np.random.default_rng(0), EsdirkScheme(np.array([0, 1.0, 3.0]), np.array([True, False]))
     storage, stages = storage_for("banded", 10), timeline.size if varying else 1
     stiffness = np.array([[random_matrix(rng, 10) + 9 * np.eye(10) for _ in range(16)] for _ in range(stages)])
     mass = np.tile(np.diag(np.arange(10) > 0) * 1.0, (16, 1, 1))

@@ -13,16 +13,16 @@ from pdeinfer.errors import InputError
 from pdeinfer.mesh.mesh import Mesh
 from pdeinfer.models.elements.discretisation.assembly import Assembly
 from pdeinfer.models.elements.discretisation.grading import graded
-from pdeinfer.models.elements.discretisation.layout import Layout, layouts
+from pdeinfer.models.elements.discretisation.layout import SystemLayout, layouts
 from pdeinfer.models.elements.discretisation.resolution import Resolution, element_order, space_axes, stated_cells
-from pdeinfer.models.elements.discretisation.spaces import Box, Space, Unstructured
+from pdeinfer.models.elements.discretisation.spaces import BoxSpace, FunctionSpace, MeshSpace
 from pdeinfer.models.elements.form.structure import fields_in
 from pdeinfer.models.elements.form.weak import Form
 from pdeinfer.models.elements.parameters import Variables, as_variables
-from pdeinfer.models.elements.solvers.adjoint import Sensitivity, Solution
-from pdeinfer.models.elements.solvers.batches import in_columns, lanes_for
+from pdeinfer.models.elements.solvers.adjoint import DiscreteAdjoint, SystemSolution
+from pdeinfer.models.elements.solvers.batches import batch_size, in_columns
 from pdeinfer.models.elements.solvers.forward import solve
-from pdeinfer.models.elements.solvers.system import Equations, Reading, System
+from pdeinfer.models.elements.solvers.system import DiscreteEquations, ObservationOperator, System
 from pdeinfer.models.elements.solvers.tape import can_march
 from pdeinfer.posterior.checks import Check
 from pdeinfer.posterior.model import (
@@ -44,7 +44,7 @@ MOST_VALUES = 100_000_000  # nodal values of all blocks over all stages
 _FEW_DRAWS = 16  # up to so many are solved tightly
 _TIGHT, _LOOSE = 1e-10, 1e-6  # Newton's tolerance for a few draws, as in an optimiser, and for a sample
 _CHEAP_JACOBIAN, _FEW_COLUMNS = 2e7, 128  # solves in blocks cost a fraction of those of conjugate gradients
-_KEPT_READINGS, _KEPT_TRAJECTORIES, _KEPT_VALUES = 16, 256, 3e7
+_KEPT_OBSERVATIONS, _KEPT_TRAJECTORIES, _KEPT_VALUES = 16, 256, 3e7
 
 
 class Elements(ForwardModel):
@@ -52,14 +52,17 @@ class Elements(ForwardModel):
 
     def __init__(self, form: Form, settings: ElementsSettings, resolution: Resolution) -> None:
         """Lays the discretisation out, and leaves building it to its first use."""
-        self.form, self.statement, self.settings, self.resolution = form, form.statement, settings, resolution
+        self.form = form
+        self.statement = form.statement
+        self.settings = settings
+        self.resolution = resolution
         self.axes = space_axes(form)
         self.order = element_order(form, settings, resolution.space)
         self.layouts = layouts(form, settings, resolution)
-        self._spaces: dict[tuple, Space] = {}
-        self._assemblies: dict[Layout, Assembly] = {}
-        self._systems: dict[tuple[Layout, int], System] = {}
-        self._readings: dict[tuple, Reading] = {}
+        self._spaces: dict[tuple, FunctionSpace] = {}
+        self._assemblies: dict[SystemLayout, Assembly] = {}
+        self._systems: dict[tuple[SystemLayout, int], System] = {}
+        self._observations: dict[tuple, ObservationOperator] = {}
         self._trajectories: dict[tuple, np.ndarray] = {}  # of tight solves, which refinement and surrogates repeat
         self.centre_on(None)
 
@@ -95,7 +98,8 @@ class Elements(ForwardModel):
 
     @cached_property
     def _separate_tables(self) -> tuple[tuple[int, ...], ...]:
-        layout_of, tables = _by_field(self.layouts), defaultdict(list)
+        layout_of = _by_field(self.layouts)
+        tables = defaultdict(list)
         for index, table in enumerate(self.statement.tables):
             tables[frozenset(layout_of[leaf.name] for leaf in fields_in(table.expression))].append(index)
         return tuple(map(tuple, tables.values()))
@@ -117,7 +121,7 @@ class Elements(ForwardModel):
         """Return the values of the unknowns at latents (size, draws)."""
         return as_variables(self.prior, self.prior.flat(columns.T))
 
-    def _dofs(self, layout: Layout) -> int:
+    def _dofs(self, layout: SystemLayout) -> int:
         if mesh := self.mesh:
             return len(layout.form.fields) * len(mesh.points) * self.order ** len(self.axes)
         return len(layout.form.fields) * math.prod((len(cuts) - 1) * self.order + 1 for cuts in layout.lines)
@@ -130,13 +134,13 @@ class Elements(ForwardModel):
     @cached_property
     def all_values(self) -> int:
         """The nodal values of all blocks over all stages."""
-        return sum(self._dofs(each) * len(each.form.load_cases) * each.timeline.size for each in self.layouts)
+        return sum(self._dofs(each) * len(each.form.load_cases) * each.scheme.size for each in self.layouts)
 
     @property
     def too_large(self) -> bool:
         return self.nodal_values > MOST_DOFS[len(self.axes)] or self.all_values > MOST_VALUES
 
-    def assembly(self, layout: Layout) -> Assembly:
+    def assembly(self, layout: SystemLayout) -> Assembly:
         """Return a layout's assembly. Layouts with the same mesh lines share their space."""
         if self.too_large:
             raise InputError(
@@ -145,21 +149,21 @@ class Elements(ForwardModel):
             )
         if (key := tuple(cuts.tobytes() for cuts in layout.lines)) not in self._spaces:
             self._spaces[key] = (
-                Unstructured(self.axes, self.mesh, self.order, stated=self.statement.domain.mesh)
+                MeshSpace(self.axes, self.mesh, self.order, stated=self.statement.domain.mesh)
                 if self.mesh
-                else Box(self.axes, layout.lines, self.order)
+                else BoxSpace(self.axes, layout.lines, self.order)
             )
         if layout not in self._assemblies:
-            self._assemblies[layout] = Assembly(layout.form, self._spaces[key], layout.timeline.size)
+            self._assemblies[layout] = Assembly(layout.form, self._spaces[key], layout.scheme.size)
         return self._assemblies[layout]
 
-    def system(self, layout: Layout, until: float = np.inf) -> System:
+    def system(self, layout: SystemLayout, until: float = np.inf) -> System:
         """Return a layout's equations up to the last fitted row if `until` is no later, and else to the end."""
-        timeline = layout.timeline.until(self._last_fitted)
-        if not timeline.steady and until > timeline.edges[-1]:
-            timeline = layout.timeline
-        if (key := (layout, timeline.size)) not in self._systems:
-            self._systems[key] = System(self.assembly(layout), timeline, self.prior)
+        scheme = layout.scheme.until(self._last_fitted)
+        if not scheme.steady and until > scheme.edges[-1]:
+            scheme = layout.scheme
+        if (key := (layout, scheme.size)) not in self._systems:
+            self._systems[key] = System(self.assembly(layout), scheme, self.prior)
         return self._systems[key]
 
     @cached_property
@@ -167,29 +171,35 @@ class Elements(ForwardModel):
         return max((table.points[:, -1].max() for table in self.statement.tables), default=np.inf)
 
     @cached_property
-    def _tables(self) -> list[Reading]:
+    def _tables(self) -> list[ObservationOperator]:
         tables = observables_of(self.statement.tables)
-        return [self._reading(each, self.layouts, until=self._last_fitted) for each in tables]
+        return [self._observation(each, self.layouts, until=self._last_fitted) for each in tables]
 
-    def readings(self, observables: Observables) -> list[Reading]:
+    def observations(self, observables: Observables) -> list[ObservationOperator]:
         """Return the observation operators of the observables that have points."""
         if observables is None:
             return self._tables
         observables = [each for each in observables if len(each.points)]
         last = max((np.max(each.points, axis=0)[-1] for each in observables), default=-np.inf)
-        tables, kept = [key_of([each]) for each in observables_of(self.statement.tables)], self._readings
-        apart, found = [own for each in self.layouts for own in each.apart or [each]], []
+        tables = [key_of([each]) for each in observables_of(self.statement.tables)]
+        kept = self._observations
+        apart = [own for each in self.layouts for own in each.apart or [each]]
+        found = []
         for observable in observables:
             key = key_of([observable])
-            reading = kept.get((last, key)) or self._reading(observable, self.layouts if key in tables else apart, last)
-            found.append(((last, key), reading))
-        self._readings = (kept if len(kept) < _KEPT_READINGS else {}) | dict(found)
-        return [reading for _, reading in found]
+            observation = kept.get((last, key)) or self._observation(
+                observable, self.layouts if key in tables else apart, last
+            )
+            found.append(((last, key), observation))
+        self._observations = (kept if len(kept) < _KEPT_OBSERVATIONS else {}) | dict(found)
+        return [observation for _, observation in found]
 
-    def _reading(self, observable: Observable, layouts: Sequence[Layout], until: float) -> Reading:
+    def _observation(
+        self, observable: Observable, layouts: Sequence[SystemLayout], until: float
+    ) -> ObservationOperator:
         layout_of = _by_field(layouts)
         names = [leaf.name for leaf in fields_in(observable.expression)] or self.form.fields[:1]
-        return Reading(observable, self.form, {name: self.system(layout_of[name], until) for name in names})
+        return ObservationOperator(observable, self.form, {name: self.system(layout_of[name], until) for name in names})
 
     def centre_on(self, latent: np.ndarray | None) -> None:
         """Take `latent` as typical: a steady nonlinear solve starts from its solution."""
@@ -197,60 +207,70 @@ class Elements(ForwardModel):
         self._anchors: dict[System, np.ndarray | None] = {}
 
     def _anchor(self, system: System) -> np.ndarray | None:
-        if system.form.is_linear or not system.timeline.steady or self.centre is None:
+        if system.form.is_linear or not system.scheme.steady or self.centre is None:
             return None
         if system not in (anchors := self._anchors):
-            equations = Equations(system, self.unknowns(self.centre[:, None]), lanes=1)
+            equations = DiscreteEquations(system, self.unknowns(self.centre[:, None]), batch=1)
             state = solve(equations, _LOOSE, anchor=None)[0][0, :, 0]
             anchors[system] = state if np.isfinite(state).all() else None
         return anchors[system]
 
-    def solution(self, system: System, columns: np.ndarray, values: Variables, tolerance: float = _TIGHT) -> Solution:
+    def solution(
+        self, system: System, columns: np.ndarray, values: Variables, tolerance: float = _TIGHT
+    ) -> SystemSolution:
         """Solve at the latents in `columns`, whose unknowns have these values."""
-        equations, anchor = Equations(system, values, columns.shape[1]), self._anchor(system)
+        equations = DiscreteEquations(system, values, columns.shape[1])
+        anchor = self._anchor(system)
         trajectory, sweep = solve(equations, tolerance, anchor)
         # Keep only what a solve would give again to the last bit, and only where it is costly.
         if tolerance == _TIGHT and anchor is None and not system.assembly.storage.batched:
             room = min(_KEPT_TRAJECTORIES * len(self.layouts), _KEPT_VALUES // trajectory.size)
             kept = self._trajectories if len(self._trajectories) < room else {}
             self._trajectories = kept | {(system, columns.tobytes()): trajectory}
-        return Solution(equations, trajectory, sweep)
+        return SystemSolution(equations, trajectory, sweep)
 
     def observe(self, latents: np.ndarray, observables: Observables = None, constants: Constants = None) -> np.ndarray:
         if constants:
             return self.with_constants(constants).observe(latents, observables)
-        readings, tolerance = self.readings(observables), _TIGHT if len(latents) <= _FEW_DRAWS else _LOOSE
-        count, systems = sum(reading.count for reading in readings), _systems(readings)
+        observations = self.observations(observables)
+        tolerance = _TIGHT if len(latents) <= _FEW_DRAWS else _LOOSE
+        count = sum(observation.count for observation in observations)
+        systems = _systems(observations)
 
         def read(columns: np.ndarray) -> np.ndarray:
-            values, trajectories = self.unknowns(columns), {}
+            values = self.unknowns(columns)
+            trajectories = {}
             for system in systems:
                 kept = self._trajectories.get((system, columns.tobytes()))
                 trajectories[system] = self.solution(system, columns, values, tolerance)[1] if kept is None else kept
-            return _values(readings, values, trajectories, columns.shape[1])
+            return _values(observations, values, trajectories, columns.shape[1])
 
-        lanes = min([lanes_for(max(count, 1), budget=2e6), *(_batch_size(each, len(systems)) for each in systems)])
-        return in_columns(read, np.asarray(latents, float), lanes, count)
+        batch = min([batch_size(max(count, 1), budget=2e6), *(_draws_at_once(each, len(systems)) for each in systems)])
+        return in_columns(read, np.asarray(latents, float), batch, count)
 
     def linearize(self, latent: np.ndarray, observables: Observables = None) -> Linearization:
-        readings = self.readings(observables)
-        column, systems, size = np.array(latent, float)[:, None], _systems(readings), self.prior.size
+        observations = self.observations(observables)
+        column = np.array(latent, float)[:, None]
+        systems = _systems(observations)
+        size = self.prior.size
         with np.errstate(all="ignore"):
             values = self.unknowns(column)
             solutions = [self.solution(system, column, values) for system in systems]
-            value = _values(readings, values, {each.equations.system: each.trajectory for each in solutions}, 1)[:, 0]
+            value = _values(observations, values, {each.equations.system: each.trajectory for each in solutions}, 1)[
+                :, 0
+            ]
         rows = len(value)
-        sensitivity = cache(partial(Sensitivity, solutions, readings, self.prior, column))
+        sensitivity = cache(partial(DiscreteAdjoint, solutions, observations, self.prior, column))
         footprints = [system.footprint for system in systems] or [max(rows, 1)]
-        lanes = lanes_for(max(footprints), budget=2e5, copies=len(footprints))
+        batch = batch_size(max(footprints), budget=2e5, copies=len(footprints))
         if size < 4 and not all(system.assembly.storage.batched for system in systems):
-            lanes = 1  # most of a vector would be padding
+            batch = 1  # most of a vector would be padding
 
         def jvp(tangents: np.ndarray) -> np.ndarray:
-            return in_columns(lambda columns: sensitivity().jvp(columns), tangents, lanes, rows)
+            return in_columns(lambda columns: sensitivity().jvp(columns), tangents, batch, rows)
 
         def vjp(weights: np.ndarray) -> np.ndarray:
-            return in_columns(lambda columns: sensitivity().vjp(columns), weights, lanes, size)
+            return in_columns(lambda columns: sensitivity().vjp(columns), weights, batch, size)
 
         def jacobian() -> np.ndarray:
             return jvp(np.eye(size)).T if size <= rows else vjp(np.eye(rows))
@@ -258,7 +278,7 @@ class Elements(ForwardModel):
         def hessian(weights: np.ndarray, metric: Product) -> Product:
             with np.errstate(all="ignore"):
                 product = sensitivity().hessian(np.asarray(weights)[:, None], lambda columns: metric(columns.T).T)
-            return partial(in_columns, product, lanes=lanes, width=size)
+            return partial(in_columns, product, batch=batch, width=size)
 
         count = min(size, rows)
         cheap = count <= _FEW_COLUMNS or count * sum(footprints) <= _CHEAP_JACOBIAN
@@ -275,8 +295,8 @@ class Elements(ForwardModel):
             "cells": len(self.mesh.cells) if self.mesh else largest.cells,
             "nodal values": sum(self.assembly(each).dofs * len(each.form.load_cases) for each in self.layouts),
         }
-        if not largest.timeline.steady:
-            described["time steps"] = max(len(each.timeline.restarts) for each in self.layouts)
+        if not largest.scheme.steady:
+            described["time steps"] = max(len(each.scheme.restarts) for each in self.layouts)
         for axis, cuts in zip(self.axes, largest.lines, strict=False):
             if math.isinf(axis.high):
                 described[f"cut-off in {axis.name}"] = float(cuts[-1])
@@ -289,32 +309,32 @@ class Elements(ForwardModel):
         return self.resolution.to_state() | {"centres": centres}
 
 
-def _by_field(layouts: Sequence[Layout]) -> dict[str, Layout]:
+def _by_field(layouts: Sequence[SystemLayout]) -> dict[str, SystemLayout]:
     return {name: each for each in layouts for case in each.form.load_cases for name in case}
 
 
-def _systems(readings: Sequence[Reading]) -> list[System]:
-    return list(dict.fromkeys(system for reading in readings for system in reading.systems))
+def _systems(observations: Sequence[ObservationOperator]) -> list[System]:
+    return list(dict.fromkeys(system for observation in observations for system in observation.systems))
 
 
-def _batch_size(system: System, systems: int) -> int:
+def _draws_at_once(system: System, systems: int) -> int:
     """How many draws to solve at once."""
     storage, linear = system.assembly.storage, system.form.is_linear
     if not storage.batched and not system.shares_factors:
         return 1
-    matrices = 0 if system.shares_factors else storage.size * (system.timeline.size if system.varying and linear else 1)
-    return lanes_for(max(system.footprint, matrices), 2e5 if linear or can_march(system) else 2e6, copies=systems)
+    matrices = 0 if system.shares_factors else storage.size * (system.scheme.size if system.varying and linear else 1)
+    return batch_size(max(system.footprint, matrices), 2e5 if linear or can_march(system) else 2e6, copies=systems)
 
 
 def _values(
-    readings: Sequence[Reading], values: Variables, trajectories: dict[System, np.ndarray], lanes: int
+    observations: Sequence[ObservationOperator], values: Variables, trajectories: dict[System, np.ndarray], batch: int
 ) -> np.ndarray:
-    """(rows, lanes), with NaN for a draw at which any solve has failed."""
+    """(rows, batch), with NaN for a draw at which any solve has failed."""
     variables = dict(values)
     for system, trajectory in trajectories.items():
         variables |= system.by_block(trajectory)
-    observed = np.concatenate([np.zeros((0, lanes)), *(reading(variables, lanes) for reading in readings)])
+    observed = np.concatenate([np.zeros((0, batch)), *(observation(variables, batch) for observation in observations)])
     for system, trajectory in trajectories.items():
-        stages = system.timeline.size
+        stages = system.scheme.size
         observed[:, ~np.isfinite(trajectory[stages - 1 :: stages]).all(axis=(0, 1))] = np.nan
     return observed

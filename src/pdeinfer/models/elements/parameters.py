@@ -4,17 +4,17 @@ import numpy as np
 
 from pdeinfer.posterior.prior.prior import Prior
 
-type Variables = dict[str, np.ndarray]  # each shaped (entries, 1 or stages, lanes)
+type Variables = dict[str, np.ndarray]  # each shaped (entries, 1 or stages, batch)
 
 
 def as_variables(prior: Prior, flat: np.ndarray) -> Variables:
-    """Return the blocks of flat values (lanes, width)."""
+    """Return the blocks of flat values (batch, width)."""
     return {name: np.ascontiguousarray(flat[:, part].T)[:, None] for name, part in prior.value_slices.items()}
 
 
-def as_flat(prior: Prior, variables: Variables, lanes: int) -> np.ndarray:
+def as_flat(prior: Prior, variables: Variables, batch: int) -> np.ndarray:
     """Return the inverse of `as_variables`, with zeros for a block that is absent."""
-    flat = np.zeros((lanes, prior.width))
+    flat = np.zeros((batch, prior.width))
     for name in variables.keys() & prior.blocks.keys():
         flat[:, prior.value_slices[name]] = variables[name][:, 0].T
     return flat

@@ -112,10 +112,10 @@ def _failure(model: Elements) -> str | None:
         with np.errstate(all="ignore"):
             trajectory = model.solution(system, column, model.unknowns(column)).trajectory[..., 0]
         for row in np.flatnonzero(~np.isfinite(trajectory).all(axis=1)):
-            case, stage = divmod(int(row), system.timeline.size)
+            case, stage = divmod(int(row), system.scheme.size)
             linear = system.form.is_linear
             failure = "are singular or undefined" if linear else "have no solution that Newton's method can find"
-            failure += "" if system.timeline.steady else f" at t = {system.timeline.times[stage]:.4g}"
+            failure += "" if system.scheme.steady else f" at t = {system.scheme.times[stage]:.4g}"
             return failure + (f", just after {_peak(system, case, trajectory[row - 1])}" if stage else "")
     return None
 
@@ -123,6 +123,6 @@ def _failure(model: Elements) -> str | None:
 def _peak(system: System, case: int, state: np.ndarray) -> str:
     index = int(np.abs(state).argmax())
     node, component = divmod(index, len(system.form.fields))
-    patch = system.nodes.patch
-    place = ", ".join(map("{} = {:.4g}".format, patch.axes, patch.coordinates[0, node]))
+    rule = system.nodes.rule
+    place = ", ".join(map("{} = {:.4g}".format, rule.axes, rule.coordinates[0, node]))
     return f"{system.cases[case][component]} has reached {state[index]:.4g}" + f" at {place}" * bool(place)

@@ -1,4 +1,4 @@
-"""The value of each symbol at a patch's points, as an array (points, stages, lanes) with 1 where it does not vary."""
+"""The value of each symbol at some points, as an array (points, stages, batch) with 1 where it does not vary."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -10,12 +10,12 @@ import numpy as np
 from scipy import sparse
 
 from pdeinfer.linalg.sparse import times
-from pdeinfer.models.elements.discretisation.esdirk import Timeline
+from pdeinfer.models.elements.discretisation.esdirk import EsdirkScheme
 from pdeinfer.models.elements.discretisation.programs import values_of
-from pdeinfer.models.elements.discretisation.quadrature import Patch, at_nodes, at_points
-from pdeinfer.models.elements.discretisation.spaces import Space
+from pdeinfer.models.elements.discretisation.quadrature import QuadraturePoints, at_nodes, at_points
+from pdeinfer.models.elements.discretisation.spaces import FunctionSpace
 from pdeinfer.models.elements.form.blocks import OWN_POINT, ByCase, OnSides
-from pdeinfer.models.elements.form.initial import StartWeight
+from pdeinfer.models.elements.form.initial import InitialWeight
 from pdeinfer.models.elements.form.structure import in_space
 from pdeinfer.models.elements.form.weak import Form
 from pdeinfer.models.elements.parameters import Variables
@@ -24,24 +24,24 @@ from pdeinfer.problem.statement import Side
 from pdeinfer.symbolic.binding import Binding
 from pdeinfer.symbolic.expression import Field, Function, Leaf, Normal, Parameter
 
-STATES, RATES = "@states", "@rates"  # the keys of a system's solution among the variables: (dofs, stages, lanes)
+STATES, RATES = "@states", "@rates"  # the keys of a system's solution among the variables: (dofs, stages, batch)
 
 
 def trajectory_key(block: tuple[str, ...]) -> str:
-    """Return the key of a block's solution among the variables, shaped (stages * dofs, 1, lanes)."""
+    """Return the key of a block's solution among the variables, shaped (stages * dofs, 1, batch)."""
     return f"@trajectory of {block[0]}"
 
 
-class Grid(NamedTuple):
+class BlockGrid(NamedTuple):
     """Where the fields of one block are discretised."""
 
     fields: tuple[str, ...]
-    space: Space
-    timeline: Timeline
+    space: FunctionSpace
+    scheme: EsdirkScheme
 
 
 @dataclass(frozen=True, eq=False)
-class Link:
+class InterpolationOperator:
     """The linear map from one of the variables to a symbol's values: `matrices`, applied in turn."""
 
     key: str
@@ -52,38 +52,41 @@ class Link:
     def _transposes(self) -> list[Any]:
         return [matrix.T for matrix in reversed(self.matrices)]
 
-    def push(self, variables: Variables) -> np.ndarray:
+    def apply(self, variables: Variables) -> np.ndarray:
+        """Return the symbol's values (points, stages, batch)."""
         source = variables[self.key]
         values = source.reshape(len(source), -1)
         for matrix in self.matrices:
             values = times(matrix, values)
         return values.reshape(self.shape[0], -1, source.shape[-1])
 
-    def pull(self, weights: np.ndarray, totals: Variables) -> None:
+    def add_transpose(self, weights: np.ndarray, totals: Variables) -> None:
         """Add the transpose's image to `totals`."""
-        lanes = weights.shape[-1]
+        batch = weights.shape[-1]
         for axis in (1, 0):
             if self.shape[axis] < weights.shape[axis]:
                 weights = weights.sum(axis=axis, keepdims=True)
         values: np.ndarray = weights.reshape(self.matrices[-1].shape[0], -1)
         for matrix in self._transposes:
             values = times(matrix, values)
-        values = values.reshape(len(values), -1, lanes)
+        values = values.reshape(len(values), -1, batch)
         if self.key in totals:
             values += totals[self.key]
         totals[self.key] = values
 
 
-class Site(ABC):
-    def __init__(self, patch: Patch, moments: np.ndarray, form: Form, prior: Prior) -> None:
+class Coefficients(ABC):
+    """The values of symbols at some points, or the interpolation operators that give them."""
+
+    def __init__(self, rule: QuadraturePoints, moments: np.ndarray, form: Form, prior: Prior) -> None:
         """`moments` are shaped (1, stages) or (points, 1)."""
-        self.patch, self.form, self.prior = patch, form, prior
-        places = patch.coordinates.reshape(patch.count, len(patch.axes))
-        self.coordinates = {axis: places[:, k, None] for k, axis in enumerate(patch.axes)} | {"t": moments}
+        self.rule, self.form, self.prior = rule, form, prior
+        places = rule.coordinates.reshape(rule.count, len(rule.axes))
+        self.coordinates = {axis: places[:, k, None] for k, axis in enumerate(rule.axes)} | {"t": moments}
         self._sources: dict[Leaf, Any] = {}
 
     def source(self, leaf: Leaf) -> Any:
-        """A `Link`, or the value of a symbol that is known."""
+        """Return a symbol's interpolation operator, or its value if that is known."""
         if leaf not in self._sources:
             self._sources[leaf] = self._field(leaf) if isinstance(leaf, Field) else self._other(leaf)
         return self._sources[leaf]
@@ -95,19 +98,22 @@ class Site(ABC):
         return isinstance(leaf, Field) or leaf.name in self.prior.names or leaf.name in self.prior.functions
 
     def value(self, leaf: Leaf, variables: Variables) -> Any:
+        """Return a symbol's value under these variables."""
         source = self.source(leaf)
-        return source.push(variables) if isinstance(source, Link) else source
+        return source.apply(variables) if isinstance(source, InterpolationOperator) else source
 
     @abstractmethod
-    def _field(self, leaf: Field) -> Link: ...
+    def _field(self, leaf: Field) -> InterpolationOperator: ...
 
     @abstractmethod
-    def _start(self, weight: StartWeight) -> np.ndarray: ...
+    def _initial_weight(self, weight: InitialWeight) -> np.ndarray: ...
 
-    def _scalars(self, names: list[str], repeats: int = 1) -> Link:
+    def _scalars(self, names: list[str], repeats: int = 1) -> InterpolationOperator:
         """Each of some scalar unknowns in turn, for so many stages."""
         indices = np.repeat([self.prior.names.index(name) for name in names], repeats)
-        return Link(SCALARS, (sparse.eye_array(len(self.prior.names), format="csr")[indices],), (1, len(indices)))
+        return InterpolationOperator(
+            SCALARS, (sparse.eye_array(len(self.prior.names), format="csr")[indices],), (1, len(indices))
+        )
 
     def _other(self, leaf: Leaf) -> Any:
         if isinstance(leaf, Parameter) and leaf.name in self.prior.names:
@@ -115,50 +121,50 @@ class Site(ABC):
         if isinstance(leaf, Function) and leaf.name in self.prior.functions:
             return self._function(leaf)
         if isinstance(leaf, Normal):
-            assert self.patch.normals is not None
-            return self.patch.flat(self.patch.normals[..., self.patch.axes.index(leaf.axis)])[:, None, None]
-        if isinstance(leaf, StartWeight):
-            return self._start(leaf)[..., None]
+            assert self.rule.normals is not None
+            return self.rule.flat(self.rule.normals[..., self.rule.axes.index(leaf.axis)])[:, None, None]
+        if isinstance(leaf, InitialWeight):
+            return self._initial_weight(leaf)[..., None]
         value = Binding(self.coordinates, self.form.statement.constants, self.form.statement.inputs)(leaf)
         return float(value) if isinstance(leaf, Parameter) else value[..., None]
 
-    def _function(self, leaf: Function) -> Link:
+    def _function(self, leaf: Function) -> InterpolationOperator:
         function = self.prior.functions[leaf.name]
         places = [self.coordinates[axis] for axis in function.axes]
         shape = np.broadcast_shapes((1, 1), *(each.shape for each in places))
         points = np.zeros((*shape, len(places)))
         for k, each in enumerate(places):
             points[..., k] = each
-        cells = np.broadcast_to(self.patch.flat(self.patch.cells)[: shape[0], None], shape)
+        cells = np.broadcast_to(self.rule.flat(self.rule.cells)[: shape[0], None], shape)
         matrix = function.stencil(points.reshape(cells.size, len(places)), leaf.axes, cells.ravel()).matrix
-        return Link(leaf.name, (matrix,), (shape[0], shape[1]))
+        return InterpolationOperator(leaf.name, (matrix,), (shape[0], shape[1]))
 
 
-class StageSite(Site):
-    """Each point of the patch at each stage, for one load case after another."""
+class StageCoefficients(Coefficients):
+    """At each quadrature point and each stage, for one load case after another."""
 
-    def __init__(self, patch: Patch, grid: Grid, form: Form, prior: Prior, cases: int = 1) -> None:
-        super().__init__(patch, np.tile(grid.timeline.times, cases)[None], form, prior)
+    def __init__(self, rule: QuadraturePoints, grid: BlockGrid, form: Form, prior: Prior, cases: int = 1) -> None:
+        super().__init__(rule, np.tile(grid.scheme.times, cases)[None], form, prior)
         self.grid, self.cases = grid, cases
 
-    def _field(self, leaf: Field) -> Link:
+    def _field(self, leaf: Field) -> InterpolationOperator:
         key = RATES if "t" in leaf.axes else STATES
-        shape = self.patch.count, self.cases * self.grid.timeline.size
-        return Link(key, (_across(self.patch, self.grid, leaf),), shape)
+        shape = self.rule.count, self.cases * self.grid.scheme.size
+        return InterpolationOperator(key, (_across(self.rule, self.grid, leaf),), shape)
 
-    def _start(self, weight: StartWeight) -> np.ndarray:
-        return np.tile(self.grid.timeline.start, self.cases)[None]
+    def _initial_weight(self, weight: InitialWeight) -> np.ndarray:
+        return np.tile(self.grid.scheme.initial_weights, self.cases)[None]
 
     def _other(self, leaf: Leaf) -> Any:
-        stages, space = self.grid.timeline.size, self.grid.space
+        stages, space = self.grid.scheme.size, self.grid.space
         if isinstance(leaf, ByCase) and self.moves(leaf):
             return self._scalars([each.name for each in leaf.options if isinstance(each, Parameter)], repeats=stages)
         if isinstance(leaf, ByCase):
-            one_case = StageSite(self.patch, self.grid, self.form, self.prior)
+            one_case = StageCoefficients(self.rule, self.grid, self.form, self.prior)
             by_case = values_of(leaf.options, partial(one_case.value, variables={}))
         elif isinstance(leaf, OnSides):
             nodes = [at_nodes(space, sides, taken=np.zeros(space.size, bool)).nodes for sides in leaf.sides]
-            by_case = [np.isin(self.patch.nodes, each)[..., None] for each in nodes]
+            by_case = [np.isin(self.rule.nodes, each)[..., None] for each in nodes]
         elif leaf == OWN_POINT:
             by_case = list(np.eye(self.cases)[..., None, None])
         else:
@@ -166,40 +172,41 @@ class StageSite(Site):
         return np.concatenate(np.broadcast_arrays(np.zeros((1, stages, 1)), *by_case)[1:], axis=1, dtype=float)
 
 
-class ProbeSite(Site):
+class ObservedCoefficients(Coefficients):
     """Points in space and time, at which the fields of several blocks may be read."""
 
     def __init__(
-        self, points: np.ndarray, side: Side | None, grids: Mapping[str, Grid], form: Form, prior: Prior
+        self, points: np.ndarray, side: Side | None, grids: Mapping[str, BlockGrid], form: Form, prior: Prior
     ) -> None:
         """`grids` has that of each field that is read, and at least one."""
         spaces = dict.fromkeys(grid.space for grid in grids.values())
-        self.patches = {space: at_points(space, points[:, : len(space.axes)], side) for space in spaces}
+        self.rules = {space: at_points(space, points[:, : len(space.axes)], side) for space in spaces}
         moments = points[:, -1] if "t" in form.statement.domain.names else np.zeros(len(points))
-        super().__init__(next(iter(self.patches.values())), moments[:, None], form, prior)
+        super().__init__(next(iter(self.rules.values())), moments[:, None], form, prior)
         self.grids = grids
         self.times, self.moment = np.unique(moments, return_inverse=True)
 
-    def _field(self, leaf: Field) -> Link:
+    def _field(self, leaf: Field) -> InterpolationOperator:
         """Interpolate in time just the nodal values that are needed, and these in space."""
         grid = self.grids[leaf.name]
-        across, key = _across(self.patches[grid.space], grid, leaf), trajectory_key(grid.fields)
+        across = _across(self.rules[grid.space], grid, leaf)
+        key = trajectory_key(grid.fields)
         count, dofs = across.shape
-        if grid.timeline.steady:
-            return Link(key, (across,), (count, 1))
+        if grid.scheme.steady:
+            return InterpolationOperator(key, (across,), (count, 1))
         moments = np.repeat(self.moment, np.diff(across.indptr))
         needed, columns = np.unique(moments * dofs + across.indices, return_inverse=True)
-        weights = grid.timeline.interpolation(self.times, leaf.axes.count("t"), leaf.name in self.form.start.inside)[0]
+        weights = grid.scheme.interpolation(self.times, leaf.axes.count("t"), leaf.name in self.form.initial.inside)[0]
         along = weights[needed // dofs]
         places = along.indices.astype(int) * dofs + np.repeat(needed % dofs, np.diff(along.indptr))
-        first = sparse.csr_array((along.data, places, along.indptr), (len(needed), grid.timeline.size * dofs))
+        first = sparse.csr_array((along.data, places, along.indptr), (len(needed), grid.scheme.size * dofs))
         second = sparse.csr_array((across.data, columns, across.indptr), (count, len(needed)))
-        return Link(key, (first, second), (count, 1))
+        return InterpolationOperator(key, (first, second), (count, 1))
 
-    def _start(self, weight: StartWeight) -> np.ndarray:
-        return self.grids[weight.name].timeline.interpolation(self.times, weight.order, True)[1][self.moment, None]
+    def _initial_weight(self, weight: InitialWeight) -> np.ndarray:
+        return self.grids[weight.name].scheme.interpolation(self.times, weight.order, True)[1][self.moment, None]
 
 
-def _across(patch: Patch, grid: Grid, leaf: Field) -> sparse.csr_array:
+def _across(rule: QuadraturePoints, grid: BlockGrid, leaf: Field) -> sparse.csr_array:
     components = len(grid.fields)
-    return patch.operator(in_space(leaf), grid.fields.index(leaf.name), components, components * grid.space.size)
+    return rule.operator(in_space(leaf), grid.fields.index(leaf.name), components, components * grid.space.size)

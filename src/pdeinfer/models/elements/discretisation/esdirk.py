@@ -49,7 +49,8 @@ def _dense_output(
     one that evolves. The weights reproduce t^p for each (p, k) in `exact`, and as well as they can for those `near`.
     """
     matrix = np.vstack([np.zeros(STAGES + 1), tableau])
-    fractions, pairs = matrix.sum(axis=1), [*exact, *near]
+    fractions = matrix.sum(axis=1)
+    pairs = [*exact, *near]
     held = np.array([math.perm(p, k) * np.linalg.matrix_power(matrix, k) @ fractions ** (p - k) for p, k in pairs])
     emphasis = np.where(np.arange(len(pairs)) < len(exact), 1e5, 1.0)[:, None]
     weights = np.linalg.lstsq(emphasis * held[:, first:], emphasis * np.eye(5)[[p for p, _ in pairs]])[0]
@@ -68,7 +69,9 @@ _DENSE = np.stack(
 
 
 @dataclass(frozen=True, eq=False)
-class Timeline:
+class EsdirkScheme:
+    """The steps of a solve, with the matrices that couple their stages."""
+
     edges: np.ndarray  # empty for a steady problem
     restarts: np.ndarray  # for each step
 
@@ -80,9 +83,10 @@ class Timeline:
     def steady(self) -> bool:
         return not len(self.restarts)
 
-    def until(self, time: float) -> "Timeline":
+    def until(self, time: float) -> "EsdirkScheme":
+        """Return the steps that it takes to reach a time."""
         steps = max(1, int(np.searchsorted(self.edges, time)))
-        return self if steps >= len(self.restarts) else Timeline(self.edges[: steps + 1], self.restarts[:steps])
+        return self if steps >= len(self.restarts) else EsdirkScheme(self.edges[: steps + 1], self.restarts[:steps])
 
     @cached_property
     def lengths(self) -> np.ndarray:
@@ -103,7 +107,7 @@ class Timeline:
 
     @cached_property
     def _rates(self) -> sparse.csr_array:
-        """D, with the first state as column 0."""
+        """D, with the initial state as column 0."""
         if self.steady:
             return sparse.csr_array((1, 2))
         inverses = np.linalg.inv(_TABLEAUS[:, :, 1:]) * np.tri(STAGES)
@@ -117,7 +121,7 @@ class Timeline:
         return rates
 
     def _by_step(self, blocks: np.ndarray) -> sparse.csr_array:
-        """(steps, rows, columns) as a matrix on [first state, stages]; a block's column 0 is its step's beginning."""
+        """(steps, rows, columns) as a matrix on [initial state, stages]; a block's column 0 is its step's beginning."""
         step, row, column = np.indices(blocks.shape).reshape(3, -1)
         places = step * blocks.shape[1] + row, step * STAGES + column
         return sparse.csr_array((blocks.ravel(), places), shape=(blocks.shape[0] * blocks.shape[1], self.size + 1))
@@ -131,7 +135,7 @@ class Timeline:
         return self.differentiation.T.tocsr()
 
     @cached_property
-    def start(self) -> np.ndarray:
+    def initial_weights(self) -> np.ndarray:
         return self._rates[:, [0]].toarray()[:, 0]
 
     @cached_property
@@ -155,12 +159,14 @@ class Timeline:
         """(stages, 2, window): each stage's history and its first guess, from the stages just before it."""
         if self.steady:
             return np.zeros((1, 2, 1))
-        window, slopes = 2 * STAGES + 1, np.zeros((len(self.restarts), STAGES, STAGES + 1))
+        window = 2 * STAGES + 1
+        slopes = np.zeros((len(self.restarts), STAGES, STAGES + 1))
         # A rate is guessed on the line through those at the step's beginning and at its latest stage so far.
         for stage, fraction in enumerate(_FRACTIONS[0]):
             latest = int(np.argmax(_FRACTIONS[0][:stage])) if stage else 0
             share = fraction / _FRACTIONS[0][latest] if stage else 0.0
-            slopes[:, stage, 0], slopes[:, stage, latest + 1] = 1 - share, share
+            slopes[:, stage, 0] = 1 - share
+            slopes[:, stage, latest + 1] = share
         guess = (self._by_step(slopes)[:, 1:] @ self.differentiation - self.history) / self.shifts[:, None]
         tables = np.zeros((self.size, 2, window))
         for k, matrix in enumerate((self.history.tocoo(), sparse.tril(guess, -1, format="coo"))):
@@ -169,15 +175,18 @@ class Timeline:
         tables[rough, 1] = np.eye(window)[-1]
         return tables
 
-    def interpolation(self, times: np.ndarray, order: int, has_start: bool) -> tuple[sparse.csr_array, np.ndarray]:
-        """The weights of the stages and of the first state in a time derivative of the given order.
+    def interpolation(
+        self, times: np.ndarray, order: int, has_initial_state: bool
+    ) -> tuple[sparse.csr_array, np.ndarray]:
+        """Return the dense output: the weights of the stages and of the initial state in a time derivative.
 
-        A field without a first state has no time derivative in the equations, so it jumps when its sources do.
+        A field without an initial state has no time derivative in the equations, so it jumps when its sources do.
         """
         if self.steady:
             return sparse.csr_array(np.ones((len(times), 1))), np.zeros(len(times))
         step = np.clip(np.searchsorted(self.edges, times) - 1, 0, len(self.restarts) - 1)
-        kinds, length = self.restarts[step] * (1 if has_start else 2), self.lengths[step]
+        kinds = self.restarts[step] * (1 if has_initial_state else 2)
+        length = self.lengths[step]
         polynomials = polynomial.polyder(_DENSE, order, axis=1)
         powers = polynomial.polyvander((times - self.edges[step]) / length, polynomials.shape[1] - 1)
         weights = (powers @ polynomials)[kinds, np.arange(len(times))] / length[:, None] ** order

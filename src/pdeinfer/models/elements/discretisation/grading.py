@@ -21,12 +21,13 @@ _FEW_CELLS = 1000  # a layer may add so many, or else half of what the mesh has;
 
 
 def first_layers(form: Form) -> int:
+    """Return how many layers a mesh starts with."""
     return _FIRST_LAYERS if len(singular_vertices(form)) else 0
 
 
 @lru_cache(maxsize=8)
 def graded(form: Form, layers: int) -> Mesh:
-    """The stated mesh keeps its vertices, sides and regions. Only triangles and tetrahedra are cut."""
+    """Return the stated mesh with these layers. Only triangles and tetrahedra are cut."""
     stated = form.statement.domain.mesh
     assert stated is not None
     if not layers or not len(corners := singular_vertices(form)):
@@ -38,7 +39,7 @@ def graded(form: Form, layers: int) -> Mesh:
 
 @lru_cache(maxsize=2)
 def singular_vertices(form: Form) -> np.ndarray:
-    """Those of the boundary's ridges (vertices in 2D, edges in 3D) that are re-entrant or lie between conditions."""
+    """Return the vertices of ridges (vertices in 2D, edges in 3D) that are re-entrant or lie between conditions."""
     mesh = form.statement.domain.mesh
     if mesh is None or mesh.cell_type not in ("triangle", "tetra"):
         return np.zeros(0, int)
@@ -50,7 +51,7 @@ def singular_vertices(form: Form) -> np.ndarray:
     keys, first, ridge = np.unique(tags[listed].sum(axis=1), return_index=True, return_inverse=True)
     changes = np.zeros((2, len(keys)), bool)  # of any condition, and of which fields are fixed
     terms = [term for term in form.terms if term.sides]
-    fixed = [[term for term in terms if term.nodal and next(iter(term.integrands)).name == f] for f in form.fields]
+    fixed = [[term for term in terms if term.dirichlet and next(iter(term.integrands)).name == f] for f in form.fields]
     for kind, group in [*((0, [term]) for term in terms), *((1, group) for group in fixed)]:
         names = {side.name for term in group for side in term.sides}
         holds = np.concatenate([np.full(len(own), name in names) for name, own in ridges.items()])
@@ -66,7 +67,8 @@ def _angles(mesh: Mesh, tags: np.ndarray, ridges: np.ndarray) -> np.ndarray:
     normals = np.linalg.inv(corners[:, 1:] - corners[:, :1]).mT  # of the facet that faces each corner
     normals = np.concatenate([-normals.sum(axis=1, keepdims=True), normals], axis=1)
     normals /= np.linalg.norm(normals, axis=2, keepdims=True)
-    total, own = np.zeros(len(ridges)), tags[mesh.cells]
+    total = np.zeros(len(ridges))
+    own = tags[mesh.cells]
     for one, other in itertools.combinations(range(own.shape[1]), 2):
         keys = own.sum(axis=1) - own[:, one] - own[:, other]
         at = np.searchsorted(ridges, keys) % len(ridges)

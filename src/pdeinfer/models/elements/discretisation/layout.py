@@ -8,7 +8,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from pdeinfer.models.elements.discretisation.esdirk import Timeline
+from pdeinfer.models.elements.discretisation.esdirk import EsdirkScheme
 from pdeinfer.models.elements.discretisation.resolution import Resolution, mesh_lines, space_axes, time_steps
 from pdeinfer.models.elements.form.blocks import LoadCase, blocks_of, restricted, stacked
 from pdeinfer.models.elements.form.weak import Form
@@ -19,31 +19,31 @@ _FEW_SOURCES = 2  # load cases whose point sources get mesh lines, where a line 
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
+class SystemLayout:
     """One block, or several load cases of one operator, with their grid."""
 
     form: Form
     lines: list[np.ndarray]  # of a box
-    timeline: Timeline
+    scheme: EsdirkScheme
     # The blocks on grids of their own, where the shared one has no lines at their point sources. It then serves only
     # the fitted rows, whose error is judged apart from that of the fields.
-    apart: tuple["Layout", ...] = ()
+    apart: tuple["SystemLayout", ...] = ()
 
     @property
     def cells(self) -> int:
         return math.prod(len(cuts) - 1 for cuts in self.lines)
 
 
-def layouts(form: Form, settings: ElementsSettings, resolution: Resolution) -> list[Layout]:
+def layouts(form: Form, settings: ElementsSettings, resolution: Resolution) -> list[SystemLayout]:
     """Return the systems to solve. Under the rules of version 1, all have the grid that suits the whole form."""
 
-    def laid_out(solved: Form, suited: Form, resolution: Resolution) -> Layout:
+    def laid_out(solved: Form, suited: Form, resolution: Resolution) -> SystemLayout:
         lines = [] if form.statement.domain.mesh else mesh_lines(suited, settings, resolution)
-        return Layout(solved, lines, time_steps(suited, settings, resolution.time))
+        return SystemLayout(solved, lines, time_steps(suited, settings, resolution.time))
 
     def coarsest_size(suited: Form) -> int:
         layout = laid_out(suited, suited, replace(resolution, space=0, time=0, reach=0))
-        return layout.cells * layout.timeline.size
+        return layout.cells * layout.scheme.size
 
     if resolution.version == 1:
         common = laid_out(form, form, resolution)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
-from pdeinfer.models.elements.form.initial import StartWeight
+from pdeinfer.models.elements.form.initial import InitialWeight
 from pdeinfer.symbolic.algebra import apply
 from pdeinfer.symbolic.calculus import children, nodes
 from pdeinfer.symbolic.expression import Call, Expression, Field, Number
@@ -32,16 +32,16 @@ class _Steps:
 
 
 class Program:
-    """Of expanded expressions. What does not depend on the fields can be prepared once for all Newton steps.
+    """Expanded expressions, of which what does not depend on the fields is prepared once for all Newton steps.
 
-    The first state's weight is left out of that: it would spread the first state over all stages.
+    The initial state's weight is left out of that: it would spread the initial state over all stages.
     """
 
     def __init__(self, expressions: Sequence[Expression]) -> None:
         moving: dict[Expression, None] = {}
         for node in nodes(*expressions):
             if isinstance(node, Field) or any(
-                child in moving or isinstance(child, StartWeight) for child in children(node)
+                child in moving or isinstance(child, InitialWeight) for child in children(node)
             ):
                 moving[node] = None
         calls = [node for node in moving if isinstance(node, Call)]
@@ -54,9 +54,11 @@ class Program:
         self.dependent = _Steps([*fixed, *self.fields], calls, expressions)
 
     def prepare(self, lookup: Callable[[Any], Any]) -> list[Any]:
+        """Return the values of the parts that do not depend on the fields."""
         return self._before([float(node.value) if isinstance(node, Number) else lookup(node) for node in self._symbols])
 
     def finish(self, prepared: Sequence[Any], fields: Sequence[Any]) -> list[Any]:
+        """Return the expressions' values, from the prepared ones and those of `self.fields`."""
         return self.dependent([*prepared, *fields])
 
 
@@ -64,5 +66,6 @@ _program = lru_cache(maxsize=1024)(Program)
 
 
 def values_of(expressions: Sequence[Expression], lookup: Callable[[Any], Any]) -> list[Any]:
+    """Return the values of expanded expressions, given each symbol's."""
     program = _program(tuple(expressions))
     return program.finish(program.prepare(lookup), [lookup(field) for field in program.fields])

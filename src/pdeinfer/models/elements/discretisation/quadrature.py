@@ -9,15 +9,15 @@ import numpy as np
 from scipy import sparse
 
 from pdeinfer.mesh.element import Element
-from pdeinfer.models.elements.discretisation.spaces import Space, Unstructured
+from pdeinfer.models.elements.discretisation.spaces import FunctionSpace, MeshSpace
 from pdeinfer.problem.statement import Side
 
 _NODE = Element(0, 1)
 
 
 @dataclass(frozen=True, eq=False)
-class Patch:
-    """Arrays are shaped (points per cell, cells, ...), with 1 along an axis on which they do not vary."""
+class QuadraturePoints:
+    """Points in cells, with weights. Arrays are (points per cell, cells, ...), with 1 where they do not vary."""
 
     axes: tuple[str, ...]
     element: Element
@@ -39,10 +39,11 @@ class Patch:
         return math.prod(self.shape)
 
     def flat(self, values: np.ndarray) -> np.ndarray:
+        """Return one value for each point."""
         return np.broadcast_to(values, self.shape).ravel()
 
     def chain_rule(self, axes: Sequence[str]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """The basis, differentiated along `axes`, is the sum of table[point, cell, node] * factor[point, cell]."""
+        """Yield tables (point, cell, node) and factors, whose products sum to the basis differentiated along `axes`."""
         for along in itertools.product(range(len(self.axes)), repeat=len(axes)):
             factor = np.ones((1, 1))
             for reference_axis, axis in zip(along, axes, strict=True):
@@ -51,7 +52,7 @@ class Patch:
                 yield self.element.tabulate(self.reference, along), factor
 
     def operator(self, axes: tuple[str, ...], component: int, components: int, size: int) -> sparse.csr_array:
-        """From the `size` values of all fields at the nodes to one field's derivative at the points."""
+        """Return the matrix from the `size` nodal values of all fields to one field's derivative at the points."""
         if (axes, component, components) not in self._operators:
             width = self.nodes.shape[1]
             values = np.zeros((*self.shape, width))
@@ -65,29 +66,33 @@ class Patch:
         return self._operators[axes, component, components]
 
 
-def _patch(space: Space, cells: np.ndarray, reference: np.ndarray, weights: np.ndarray) -> Patch:
+def _rule(space: FunctionSpace, cells: np.ndarray, reference: np.ndarray, weights: np.ndarray) -> QuadraturePoints:
     inverse, volumes = space.mapping(cells, reference)
     coordinates = space.place(cells, reference)
     weights = weights * volumes * (coordinates[..., space.axes.index("r")] if "r" in space.axes else 1.0)
-    return Patch(space.axes, space.element, cells, space.nodes[cells], reference, coordinates, inverse, weights)
+    return QuadraturePoints(
+        space.axes, space.element, cells, space.nodes[cells], reference, coordinates, inverse, weights
+    )
 
 
-def interior(space: Space) -> Patch:
+def interior(space: FunctionSpace) -> QuadraturePoints:
+    """Return the Gauss points of all cells."""
     points, weights = space.element.quadrature()
-    return _patch(space, np.arange(len(space.nodes)), points[:, None], weights[:, None])
+    return _rule(space, np.arange(len(space.nodes)), points[:, None], weights[:, None])
 
 
-def on_sides(space: Space, sides: Sequence[Side]) -> Iterator[Patch]:
+def on_sides(space: FunctionSpace, sides: Sequence[Side]) -> Iterator[QuadraturePoints]:
+    """Yield the Gauss points of the sides, for one facet of the reference cell after another."""
     for facet, cells in _by_facet(space, sides):
         points, weights = space.element.facet_quadrature(facet)
-        patch = _patch(space, cells, points[:, None], weights[:, None])
-        normals = space.element.facet_normals[facet] @ patch.inverse
+        rule = _rule(space, cells, points[:, None], weights[:, None])
+        normals = space.element.facet_normals[facet] @ rule.inverse
         lengths = np.linalg.norm(normals, axis=-1)
-        yield replace(patch, weights=patch.weights * lengths, normals=normals / lengths[..., None])
+        yield replace(rule, weights=rule.weights * lengths, normals=normals / lengths[..., None])
 
 
-def at_nodes(space: Space, sides: Sequence[Side] | None, taken: np.ndarray) -> Patch:
-    """The nodes of the sides, or all nodes, apart from those `taken`; each acts as a cell with one node."""
+def at_nodes(space: FunctionSpace, sides: Sequence[Side] | None, taken: np.ndarray) -> QuadraturePoints:
+    """Return the nodes of the sides, or all nodes, but those `taken`. Each acts as a cell with one node."""
     wanted = np.full(space.nodes.shape, sides is None)
     for facet, cells in _by_facet(space, sides or ()):
         wanted[np.ix_(cells, space.element.facet_nodes(facet))] = True
@@ -95,21 +100,23 @@ def at_nodes(space: Space, sides: Sequence[Side] | None, taken: np.ndarray) -> P
     nodes, first = np.unique(space.nodes[cells, local], return_index=True)
     coordinates = space.place(cells[first], space.element.nodes[local[first]][None])
     nowhere = np.zeros((1, 1, 0))
-    return Patch(space.axes, _NODE, cells[first], nodes[:, None], nowhere, coordinates, nowhere, np.ones((1, 1)))
+    return QuadraturePoints(
+        space.axes, _NODE, cells[first], nodes[:, None], nowhere, coordinates, nowhere, np.ones((1, 1))
+    )
 
 
-def at_points(space: Space, points: np.ndarray, side: Side | None = None) -> Patch:
-    """With the weight of a point source, and on a mesh's side with the normal of the nearest facet."""
+def at_points(space: FunctionSpace, points: np.ndarray, side: Side | None = None) -> QuadraturePoints:
+    """Return given points with the weight of a point source, and on a mesh's side with the nearest normal."""
     cells, reference = space.locate(points)
-    patch = _patch(space, cells, np.nan_to_num(reference[None], nan=0.5), np.ones((1, 1)))
+    rule = _rule(space, cells, np.nan_to_num(reference[None], nan=0.5), np.ones((1, 1)))
     radii = points[None, :, space.axes.index("r")] if "r" in space.axes else np.ones((1, 1))
     normals = None
-    if side and isinstance(space, Unstructured):
+    if side and isinstance(space, MeshSpace):
         normals = space.mesh.normals_at(points, space.mesh.boundaries[side.name])[None]
-    return replace(patch, reference=reference[None], coordinates=points[None], weights=radii, normals=normals)
+    return replace(rule, reference=reference[None], coordinates=points[None], weights=radii, normals=normals)
 
 
-def _by_facet(space: Space, sides: Sequence[Side]) -> Iterator[tuple[int, np.ndarray]]:
+def _by_facet(space: FunctionSpace, sides: Sequence[Side]) -> Iterator[tuple[int, np.ndarray]]:
     if sides:
         cells, facets = np.concatenate([space.facets(side) for side in sides], axis=1)
         for facet in np.unique(facets):

@@ -8,7 +8,7 @@ from dataclasses import astuple, dataclass, replace
 import numpy as np
 
 from pdeinfer.errors import InputError
-from pdeinfer.models.elements.discretisation.esdirk import Timeline
+from pdeinfer.models.elements.discretisation.esdirk import EsdirkScheme
 from pdeinfer.models.elements.form.breakpoints import breaks_along, distinct, position_of
 from pdeinfer.models.elements.form.structure import fields_in, in_space
 from pdeinfer.models.elements.form.weak import Form
@@ -18,7 +18,7 @@ from pdeinfer.problem.statement import Axis
 # By the number of space axes.
 _ORDERS = (1, 4, 2, 2)
 _CELLS = (1, 6, 6, 4)
-_MOST_BENDS = (0, 200, 16, 4)  # of an input, to follow with mesh lines
+_MOST_KINKS = (0, 200, 16, 4)  # of an input, to follow with mesh lines
 _LARGE_MESH = (0, 0, 150_000, 10_000)  # vertices, from which a given mesh starts with linear elements
 _BEST_ORDER = 4  # on a box, to which the order rises before the cells are cut
 _LAYER = 0.35  # the ratio of the widths of cells that shrink towards a place
@@ -38,6 +38,7 @@ class Resolution:
     version: int = 2  # of the rules that lay out the grids, so that a stored result keeps its own
 
     def finer(self, *directions: str) -> "Resolution":
+        """Return the next level in these directions."""
         levels = {direction: getattr(self, direction) + 1 for direction in directions}
         return replace(self, **levels, layers=self.layers + bool(self.layers and "space" in directions))
 
@@ -52,11 +53,14 @@ class Resolution:
 
 
 def space_axes(form: Form) -> list[Axis]:
+    """Return the domain's axes but time."""
     return [axis for axis in form.statement.domain.axes if axis.name != "t"]
 
 
 def element_order(form: Form, settings: ElementsSettings, level: int) -> int:
-    statement, dimension = form.statement, len(space_axes(form))
+    """Return the order of the polynomials at a level of refinement in space."""
+    statement = form.statement
+    dimension = len(space_axes(form))
     needed = max((len(in_space(leaf)) + 1 for leaf in fields_in(*form.shown)), default=1)
     if settings.order and settings.order < needed - 1:
         raise InputError(f"model.order: the observed and defined quantities need an order of {needed - 1} or more")
@@ -71,6 +75,7 @@ def _raises(form: Form, settings: ElementsSettings, level: int) -> int:
 
 
 def stated_cells(form: Form, settings: ElementsSettings) -> dict[str, int]:
+    """Return the number of cells along each axis, if the user has fixed them."""
     names = [axis.name for axis in space_axes(form)]
     if settings.cells is None:
         return {}
@@ -83,7 +88,9 @@ def stated_cells(form: Form, settings: ElementsSettings) -> dict[str, int]:
 
 
 def mesh_lines(form: Form, settings: ElementsSettings, resolution: Resolution) -> list[np.ndarray]:
-    stated, axes = stated_cells(form, settings), space_axes(form)
+    """Return the places at which each axis of a box is cut."""
+    stated = stated_cells(form, settings)
+    axes = space_axes(form)
     lines = []
     for axis in axes:
         low, high = form.statement.spans[axis.name]
@@ -92,7 +99,8 @@ def mesh_lines(form: Form, settings: ElementsSettings, resolution: Resolution) -
         else:
             cuts = _fitted(axis, low, high, form, resolution.space)
         if math.isinf(axis.high):
-            width, doublings = cuts[-1] - cuts[-2], np.arange(1, 80)
+            width = cuts[-1] - cuts[-2]
+            doublings = np.arange(1, 80)
             beyond = high + width * (2.0 ** (doublings + 1) - 2)
             cuts = np.append(
                 cuts, beyond[: 1 + np.searchsorted(beyond, low + (high - low) * _REACH * 8**resolution.reach)]
@@ -103,11 +111,12 @@ def mesh_lines(form: Form, settings: ElementsSettings, resolution: Resolution) -
 
 def _fitted(axis: Axis, low: float, high: float, form: Form, level: int) -> np.ndarray:
     """Cells that end where coefficients jump, and shrink towards the places where solutions tend to be rough."""
-    statement, axes = form.statement, space_axes(form)
+    statement = form.statement
+    axes = space_axes(form)
     breaks = breaks_along(axis.name, low, high, form.integrands, statement)
     sources = [position_of(point, statement)[axes.index(axis)] for point in form.points]
-    bends = breaks.bends if len(breaks.bends) <= _MOST_BENDS[len(axes)] else np.zeros(0)
-    fixed = [low, *distinct(np.concatenate([breaks.jumps, bends, sources]), low, high), high]
+    kinks = breaks.kinks if len(breaks.kinks) <= _MOST_KINKS[len(axes)] else np.zeros(0)
+    fixed = [low, *distinct(np.concatenate([breaks.jumps, kinks, sources]), low, high), high]
     width = (high - low) / _CELLS[len(axes)]
     cuts = _filled(fixed, width)
     if axis.name == "r" and low > 0:
@@ -140,11 +149,11 @@ def _cut(cuts: np.ndarray, level: int) -> np.ndarray:
     return np.interp(np.arange((len(cuts) - 1) * pieces + 1) / pieces, np.arange(len(cuts)), cuts)
 
 
-def time_steps(form: Form, settings: ElementsSettings, level: int) -> Timeline:
-    """Steps end at every switch and every knot of an input. They double from tiny after the start and each switch."""
+def time_steps(form: Form, settings: ElementsSettings, level: int) -> EsdirkScheme:
+    """Return steps that end at each switch and knot of an input, and double from tiny after each restart."""
     statement = form.statement
     if "t" not in statement.domain.names:
-        return Timeline(np.zeros(0), np.zeros(0, bool))
+        return EsdirkScheme(np.zeros(0), np.zeros(0, bool))
     low, high = statement.spans["t"]
     breaks = breaks_along("t", low, high, form.integrands, statement)
     if settings.steps:
@@ -155,25 +164,26 @@ def time_steps(form: Form, settings: ElementsSettings, level: int) -> Timeline:
         observed = np.unique(statement.measured_at("t"))
         longest = ((observed.max(initial=low) - low) or high - low) / _STEPS
         pieces = [
-            _graded(first, last, longest, observed, breaks.bends, level)
+            _graded(first, last, longest, observed, breaks.kinks, level)
             for first, last in itertools.pairwise([low, *breaks.jumps, high])
         ]
         edges = np.concatenate([[low], *pieces])
     restarts = np.zeros((len(edges) - 1, _pieces(level)), bool)
     restarts[np.append(0, np.searchsorted((edges[1:] + edges[:-1]) / 2, breaks.jumps)), 0] = True
-    return Timeline(_cut(edges, level), restarts.ravel())
+    return EsdirkScheme(_cut(edges, level), restarts.ravel())
 
 
 def _graded(
-    first: float, last: float, longest: float, observed: np.ndarray, bends: np.ndarray, level: int
+    first: float, last: float, longest: float, observed: np.ndarray, kinks: np.ndarray, level: int
 ) -> np.ndarray:
     """The ends of the steps from one switch to the next."""
     delays = observed[observed > first + 1e-9 * (last - first)] - first
     shortest = min(delays.min(initial=longest), longest, last - first) / 2 ** (3 + level // 2)
     step = longest / 2 ** math.ceil(math.log2(longest / shortest))
     quiet = observed.max(initial=first)  # past the data, steps may grow again
-    edges, now = [], first
-    for target in (*distinct(bends, first, last), last):
+    edges = []
+    now = first
+    for target in (*distinct(kinks, first, last), last):
         while now < target:
             limit = longest if now < quiet else max(longest, (last - first) / _STEPS)
             while 2 * step <= min(now - first, limit) * (1 + 1e-9):

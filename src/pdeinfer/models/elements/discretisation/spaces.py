@@ -15,7 +15,9 @@ from pdeinfer.mesh.search import INSIDE, REACH
 from pdeinfer.problem.statement import Axis, Side
 
 
-class Space(ABC):
+class FunctionSpace(ABC):
+    """Continuous Lagrange elements of one order."""
+
     axes: tuple[str, ...]
     element: Element
     vertices: np.ndarray  # (cells, corners, axes): coordinates
@@ -29,29 +31,30 @@ class Space(ABC):
 
     @abstractmethod
     def locate(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each point's cell, and its place in the reference cell, which is NaN outside the domain."""
+        """Return each point's cell, and its place in the reference cell, which is NaN outside the domain."""
 
     @abstractmethod
     def facets(self, side: Side) -> tuple[np.ndarray, np.ndarray]:
-        """The cell of each facet of a side, and the facet's number in it."""
+        """Return the cell of each facet of a side, and the facet's number in it."""
 
     def place(self, cells: np.ndarray, reference: np.ndarray) -> np.ndarray:
-        """(points, 1 or cells, axes) in the reference cell -> (points, cells, axes) in the domain."""
+        """Map (points, 1 or cells, axes) in the reference cell to (points, cells, axes) in the domain."""
         return self.element.place(self.vertices[cells], reference)
 
     def mapping(self, cells: np.ndarray, reference: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The derivatives of the reference coordinates (points or 1, cells, reference axis, axis), and the volumes."""
+        """Return the inverse Jacobians (points or 1, cells, reference axis, axis) and the cells' volumes."""
         jacobian = self.element.jacobian(self.vertices[cells], reference[:1] if self.affine else reference)
         return np.linalg.inv(jacobian), np.abs(np.linalg.det(jacobian))
 
 
-class Box(Space):
+class BoxSpace(FunctionSpace):
     """The product of intervals, cut at `lines`. Nodes are numbered for a narrow band."""
 
     affine = True
 
     def __init__(self, axes: Sequence[Axis], lines: Sequence[np.ndarray], order: int) -> None:
-        self.axes, self.lines = tuple(axis.name for axis in axes), lines
+        self.axes = tuple(axis.name for axis in axes)
+        self.lines = lines
         self.periodic = [axis.periodic for axis in axes]
         self.element = Element(len(axes), order)
         self.shape = tuple(len(cuts) - 1 for cuts in lines)
@@ -86,7 +89,9 @@ class Box(Space):
         return np.eye(len(self.axes)) / widths[..., None], widths.prod(axis=-1)
 
 
-class Unstructured(Space):
+class MeshSpace(FunctionSpace):
+    """Elements on an unstructured mesh, with nodes in reverse Cuthill-McKee order."""
+
     def __init__(self, axes: Sequence[Axis], mesh: Mesh, order: int, stated: Mesh | None = None) -> None:
         """`stated` is the mesh of simplices that `mesh` was cut from, if it is another."""
         from scipy.sparse.csgraph import reverse_cuthill_mckee

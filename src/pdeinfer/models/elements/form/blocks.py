@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from pdeinfer.models.elements.form.structure import fields_in, unknowns_in, without
-from pdeinfer.models.elements.form.weak import Form, Point, Term
+from pdeinfer.models.elements.form.weak import Form, Point, WeakTerm
 from pdeinfer.problem.statement import Side, Statement
 from pdeinfer.symbolic.algebra import ONE, ZERO, add, call, multiply
 from pdeinfer.symbolic.calculus import differentiate
@@ -67,7 +67,7 @@ class LoadCase:
 
     def __init__(self, form: Form) -> None:
         self.form = form
-        self.slopes: dict[_Place, frozenset[tuple[Field, Expression]]] = {}
+        self.derivatives: dict[_Place, frozenset[tuple[Field, Expression]]] = {}
         self.loads: dict[_Place, list[tuple[tuple[Side, ...], Expression]]] = defaultdict(list)
         self.point_loads: dict[Field, list[tuple[Point, Expression]]] = defaultdict(list)
         for term in form.terms:
@@ -77,29 +77,33 @@ class LoadCase:
     @property
     def operator(self) -> Hashable:
         """Equal for blocks whose matrices are equal."""
-        return frozenset((place, slopes) for place, slopes in self.slopes.items() if slopes)
+        return frozenset((place, derivatives) for place, derivatives in self.derivatives.items() if derivatives)
 
     def _numbered(self, field: Field) -> Field:
         return Field(str(self.form.fields.index(field.name)), field.axes)
 
-    def _add(self, term: Term, test: Field, integrand: Expression) -> None:
+    def _add(self, term: WeakTerm, test: Field, integrand: Expression) -> None:
         trials = fields_in(integrand)
-        slopes = frozenset((self._numbered(trial), differentiate(integrand, trial)) for trial in trials)
+        derivatives = frozenset((self._numbered(trial), differentiate(integrand, trial)) for trial in trials)
         load = without(integrand, trials)
         if term.points:
-            self.slopes[_Place(test, point=term.points[0])] = slopes
+            self.derivatives[_Place(test, point=term.points[0])] = derivatives
             self.point_loads[test].append((term.points[0], load))
-        elif term.nodal:  # successive conditions that differ only in their values are one condition on all their sides
-            earlier = [place for place in self.slopes if place.test == test and place.rank is not None]
-            place, loads = _Place(test, frozenset(term.sides), rank=len(earlier)), []
-            if earlier and self.slopes[last := earlier[-1]] == slopes:
-                place, loads = last._replace(sides=last.sides | place.sides), self.loads.pop(last)
-                del self.slopes[last]
-            self.slopes[place] = slopes
+        elif (
+            term.dirichlet
+        ):  # successive conditions that differ only in their values are one condition on all their sides
+            earlier = [place for place in self.derivatives if place.test == test and place.rank is not None]
+            place = _Place(test, frozenset(term.sides), rank=len(earlier))
+            loads = []
+            if earlier and self.derivatives[last := earlier[-1]] == derivatives:
+                place = last._replace(sides=last.sides | place.sides)
+                loads = self.loads.pop(last)
+                del self.derivatives[last]
+            self.derivatives[place] = derivatives
             self.loads[place] = [*loads, (term.sides, load)]
         else:
             for place in [_Place(test, frozenset([side])) for side in term.sides] or [_Place(test)]:
-                self.slopes[place] = slopes
+                self.derivatives[place] = derivatives
                 self.loads[place] = [(term.sides, load)]
 
 
@@ -112,31 +116,32 @@ def stacked(cases: Sequence[LoadCase]) -> Form:
         return Field(form.fields[int(field.name)], field.axes)
 
     integrands: dict[tuple, dict[Field, Expression]] = defaultdict(dict)
-    for place in dict.fromkeys(place for case in cases for place in case.slopes):
-        slopes = sorted(cases[0].slopes.get(place, ()), key=lambda pair: str(pair[0]))
+    for place in dict.fromkeys(place for case in cases for place in case.derivatives):
+        derivatives = sorted(cases[0].derivatives.get(place, ()), key=lambda pair: str(pair[0]))
         load: Expression = ZERO
         for loads in reversed([*itertools.zip_longest(*(case.loads[place] for case in cases), fillvalue=((), ZERO))]):
             sides, values = zip(*loads, strict=True)
             value = _by_case(values, statement)
             load = value if place.rank is None else call("where", OnSides("@sides", sides), value, load)
-        if (integrand := add(*(multiply(slope, named(trial)) for trial, slope in slopes), load)) != ZERO:
+        if (integrand := add(*(multiply(derivative, named(trial)) for trial, derivative in derivatives), load)) != ZERO:
             dirichlet = None if place.rank is None else (place.test, place.rank)
             integrands[place.sides, place.point, dirichlet][named(place.test)] = integrand
     terms = [
-        Term(each, tuple(sorted(sides, key=str)), nodal=bool(dirichlet), points=(point,) if point else ())
+        WeakTerm(each, tuple(sorted(sides, key=str)), dirichlet=bool(dirichlet), points=(point,) if point else ())
         for (sides, point, dirichlet), each in integrands.items()
     ]
     for test in dict.fromkeys(test for case in cases for test in case.point_loads):
         for sources in itertools.zip_longest(*(case.point_loads[test] for case in cases)):
             idle = next(filter(None, sources))[0], ZERO
             points, strengths = zip(*(each or idle for each in sources), strict=True)
-            terms.append(Term({named(test): multiply(OWN_POINT, _by_case(strengths, statement))}, points=points))
+            terms.append(WeakTerm({named(test): multiply(OWN_POINT, _by_case(strengths, statement))}, points=points))
     return replace(form, terms=tuple(terms), cases=tuple(case.form.fields for case in cases))
 
 
 def _by_case(options: Sequence[Expression], statement: Statement) -> Expression:
     """One expression that equals each option in its own case, and is hardly longer if they are alike."""
-    first, scalars = options[0], {Parameter(unknown.name) for unknown in statement.unknowns}
+    first = options[0]
+    scalars = {Parameter(unknown.name) for unknown in statement.unknowns}
     if all(each == first for each in options):
         return first
     if scalars.issuperset(options) or not any(unknowns_in(each, statement) for each in options):

@@ -1,4 +1,4 @@
-"""Boundary conditions: those that fix a field at the nodes, and those that say what the flux is."""
+"""Boundary conditions: Dirichlet ones hold at the nodes, and Neumann and Robin ones give the normal flux."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pdeinfer.mesh.mesh import Mesh
-from pdeinfer.models.elements.form.conservation import Balance
+from pdeinfer.models.elements.form.conservation import ConservationForm
 from pdeinfer.models.elements.form.structure import (
     Unsupported,
     fields_in,
@@ -26,42 +26,42 @@ type Direction = Mapping[str, Expression]  # the components of an outward normal
 
 
 @dataclass(frozen=True)
-class Conditions:
+class BoundaryConditions:
     """What one side adds to each field's equation."""
 
-    fixed: dict[str, Expression]  # vanishes at the nodes, in place of the equation
-    outflow: dict[str, Expression]  # the normal flux, with the conditions put in
+    dirichlet: dict[str, Expression]  # vanishes at the nodes, in place of the equation
+    neumann: dict[str, Expression]  # the normal flux, with the conditions put in
 
 
-def conditions_on(side: Side, balances: Mapping[str, Balance], statement: Statement) -> Conditions | None:
-    """None for a mesh's group that has no conditions, whose facets other groups must cover."""
+def conditions_on(side: Side, laws: Mapping[str, ConservationForm], statement: Statement) -> BoundaryConditions | None:
+    """Return a side's conditions; None for a mesh's group that has none, whose facets other groups must cover."""
     stated = [each for each in statement.equations if each.side == side and not each.initial]
     residuals = [plain(subtract(each.left, each.right), statement) for each in stated]
     space = [name for name in statement.domain.names if name != "t"]
     normal: Direction = {side.axis: Number(1.0 if side.upper else -1.0)} if side.axis else {a: Normal(a) for a in space}
-    needy = [name for name, balance in balances.items() if any(balance.order_in(name, a) == 2 for a in normal)]
+    needy = [name for name, law in laws.items() if any(law.order_in(name, a) == 2 for a in normal)]
     if not stated and side.axis is None:
         return None
     if any(len(in_space(leaf)) > 1 for leaf in fields_in(*residuals)):
         raise Unsupported(f"a condition on the side {side.name} has a second derivative")
     of_flux = [each for each in residuals if any(in_space(leaf) for leaf in fields_in(each))]
-    fixed = _assign([each for each in residuals if each not in of_flux], needy, side)
+    dirichlet = _assign([each for each in residuals if each not in of_flux], needy, side)
     if side.axis == "r" and not side.upper and statement.domain.axes[space.index("r")].low == 0:
         if any(without(each, fields_in(each)) != ZERO for each in of_flux):
             raise Unsupported(f"the side {side.name} is the axis, which no flux can cross; start r at the true radius")
-        return Conditions(fixed, {})
+        return BoundaryConditions(dirichlet, {})
     if len(residuals) != len(needy):
         raise Unsupported(
             f"the side {side.name} has {len(residuals)} boundary conditions, and the equations need {len(needy)}"
             + (f" (for {', '.join(needy)})" if needy else "")
         )
     fluxes = {
-        name: add(*(multiply(part, balance.flux.get(axis, ZERO)) for axis, part in normal.items()))
-        for name, balance in balances.items()
-        if name not in fixed
+        name: add(*(multiply(part, law.flux.get(axis, ZERO)) for axis, part in normal.items()))
+        for name, law in laws.items()
+        if name not in dirichlet
     }
-    free = [name for name in needy if name not in fixed]
-    return Conditions(fixed, _imposed(fluxes, of_flux, free, normal, side))
+    free = [name for name in needy if name not in dirichlet]
+    return BoundaryConditions(dirichlet, _imposed(fluxes, of_flux, free, normal, side))
 
 
 def check_coverage(mesh: Mesh, with_conditions: Sequence[str], with_flux: Sequence[str]) -> None:
@@ -93,20 +93,20 @@ def _imposed(
 ) -> dict[str, Expression]:
     """Solve the conditions for the normal derivatives of the `free` fields, and put these into the fluxes."""
 
-    def slope(expression: Expression, name: str) -> Expression:
+    def derivative(expression: Expression, name: str) -> Expression:
         return add(*(multiply(part, differentiate(expression, Field(name, (a,)))) for a, part in normal.items()))
 
-    rows = pair([[slope(each, name) != ZERO for each in residuals] for name in free])
+    rows = pair([[derivative(each, name) != ZERO for each in residuals] for name in free])
     if rows is None:
         raise Unsupported(f"the conditions on the side {side.name} do not give the flux of {', '.join(free)}")
     residuals = [residuals[row] for row in rows]
-    matrix = [[slope(each, name) for name in free] for each in residuals]
+    matrix = [[derivative(each, name) for name in free] for each in residuals]
     gradients = [Field(name, (axis,)) for name in free for axis in normal]
     if not all(is_affine(each, gradients) for each in residuals):
         # One Newton step on the conditions, which is exact where they prescribe the flux itself.
         excess = dict(zip(free, solve_symbolically(matrix, list(residuals)), strict=True))
         return {
-            name: subtract(flux, add(*(multiply(slope(flux, other), step) for other, step in excess.items())))
+            name: subtract(flux, add(*(multiply(derivative(flux, other), step) for other, step in excess.items())))
             for name, flux in fluxes.items()
         }
     if side.axis:  # the normal derivative is a symbol of its own, and drops out exactly

@@ -1,4 +1,4 @@
-"""Where the action is: the finite part of the domain, and the places at which coefficients switch or bend."""
+"""The places at which coefficients jump or have kinks, and those of point sources."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,23 +16,26 @@ _SAMPLES = 20_001  # between which a switch is looked for
 
 
 def position_of(point: Sequence[Expression], statement: Statement) -> np.ndarray:
+    """Return the coordinates of a point source whose place is known."""
     return np.array([Binding({}, statement.constants, statement.inputs).evaluate(part) for part in point])
 
 
 @dataclass(frozen=True)
 class Breaks:
+    """The places along one axis at which a coefficient, or its derivative, is discontinuous."""
+
     jumps: np.ndarray
-    bends: np.ndarray
+    kinks: np.ndarray
 
 
 def breaks_along(axis: str, low: float, high: float, expressions: Sequence[Expression], statement: Statement) -> Breaks:
-    """Strictly between `low` and `high`, sorted."""
-    jumps, bends = [np.zeros(0)], [np.zeros(0)]
+    """Return the sorted breaks of some expressions, strictly between `low` and `high`."""
+    jumps, kinks = [np.zeros(0)], [np.zeros(0)]
     cells = {each.name: each for each in statement.functions if "shape" in each.prior.parameters}
     for node in nodes(*expressions):
         if isinstance(node, Function) and node.name in statement.inputs and axis in statement.inputs[node.name].axes:
             table = statement.inputs[node.name]
-            bends.append(table.grid[table.axes.index(axis)])
+            kinks.append(table.grid[table.axes.index(axis)])
         elif isinstance(node, Function) and node.name in cells and axis in cells[node.name].axes:
             count = cells[node.name].prior.parameters["shape"][cells[node.name].axes.index(axis)]
             jumps.append(np.linspace(*statement.spans[axis], count + 1))
@@ -41,12 +44,12 @@ def breaks_along(axis: str, low: float, high: float, expressions: Sequence[Expre
             def taken(at: np.ndarray, branch: Expression = branch) -> np.ndarray:
                 return Binding({axis: at}, statement.constants, statement.inputs).evaluate(branch)
 
-            (bends if node.name in ("abs", "minimum", "maximum") else jumps).append(_changes(taken, low, high))
-    return Breaks(distinct(np.concatenate(jumps), low, high), distinct(np.concatenate(bends), low, high))
+            (kinks if node.name in ("abs", "minimum", "maximum") else jumps).append(_changes(taken, low, high))
+    return Breaks(distinct(np.concatenate(jumps), low, high), distinct(np.concatenate(kinks), low, high))
 
 
 def distinct(places: np.ndarray, low: float, high: float) -> np.ndarray:
-    """Sorted, inside the interval, and apart by more than rounding."""
+    """Return the places inside the interval that are apart by more than rounding, sorted."""
     gap = 1e-11 * (high - low) + 16 * np.spacing(max(abs(low), abs(high)))
     places = np.sort(places[(places > low + gap) & (places < high - gap)])
     return places[np.diff(places, prepend=low) > gap]

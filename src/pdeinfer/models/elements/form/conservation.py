@@ -1,4 +1,4 @@
-"""One equation in divergence form: a flux, a source and point sources."""
+"""One equation in conservation form: a flux, a source and point sources."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ type Sum = dict[Expression, Expression]  # a derivative to integrate by parts, a
 
 
 @dataclass(frozen=True)
-class Balance:
+class ConservationForm:
     """div(flux) + source + the sum of strength * delta(position) = 0, where div is cylindrical if there is an r."""
 
     flux: dict[str, Expression]
@@ -23,24 +23,26 @@ class Balance:
     place: str
 
     def order_in(self, field: str, axis: str) -> int:
-        """The highest pure derivative of a field along a space axis, or 0."""
+        """Return the order of the highest pure derivative of a field along a space axis, or 0."""
         if any(leaf.name == field and axis in leaf.axes for leaf in fields_in(self.flux.get(axis, ZERO))):
             return 2
         return int(any(leaf.name == field and axis in leaf.axes for leaf in fields_in(self.source)))
 
 
-def balance_of(equation: Equation, statement: Statement) -> Balance:
+def conservation_form(equation: Equation, statement: Statement) -> ConservationForm:
+    """Return an equation as flux and sources. Raises `Unsupported` if it has no such form."""
     try:
-        return _balance(equation, statement)
+        return _conservation_form(equation, statement)
     except Unsupported as reason:
         raise Unsupported(f'{equation.place} ("{equation.text}") {reason}') from None
 
 
-def _balance(equation: Equation, statement: Statement) -> Balance:
+def _conservation_form(equation: Equation, statement: Statement) -> ConservationForm:
     parts = dict(_Splitter(statement).split(subtract(equation.left, equation.right)))
     parts = _smooth_factors(parts, statement)
     flux: dict[str, Expression] = defaultdict(lambda: ZERO)
-    source, points = parts.pop(ONE, ZERO), {}
+    source = parts.pop(ONE, ZERO)
+    points = {}
     _refuse_differentiated_jumps(source, statement)
     for part, factor in parts.items():
         if isinstance(part, Call):
@@ -53,17 +55,19 @@ def _balance(equation: Equation, statement: Statement) -> Balance:
             _refuse_differentiated_jumps(part.operand, statement)
             if any(in_space(leaf) for leaf in fields_in(factor)):
                 raise Unsupported("multiplies a second derivative by a first; write it as div(flux)")
-            slope = add(Derivative(factor, part.axis), divide(factor, Coordinate("r")) if part.axis == "r" else ZERO)
+            derivative = add(
+                Derivative(factor, part.axis), divide(factor, Coordinate("r")) if part.axis == "r" else ZERO
+            )
             flux[part.axis] = add(flux[part.axis], multiply(factor, part.operand))
-            source = subtract(source, multiply(part.operand, slope))
+            source = subtract(source, multiply(part.operand, derivative))
     fluxes = {axis: plain(value, statement) for axis, value in flux.items()}
-    balance = Balance(fluxes, plain(source, statement), points, equation.place)
-    for leaf in fields_in(*fluxes.values(), balance.source, *points.values()):
+    law = ConservationForm(fluxes, plain(source, statement), points, equation.place)
+    for leaf in fields_in(*fluxes.values(), law.source, *points.values()):
         if len(in_space(leaf)) > 1:
             raise Unsupported(f"is of higher than second order in {leaf.name}")
         if leaf.axes.count("t") > 2:
             raise Unsupported(f"is of higher than second order in time in {leaf.name}")
-    return balance
+    return law
 
 
 def _refuse_differentiated_jumps(expression: Expression, statement: Statement) -> None:

@@ -1,4 +1,4 @@
-"""The state at the first time, which enters the equations as an expression and is never projected onto the mesh."""
+"""The initial condition, which enters the equations as an expression and is never projected onto the mesh."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -24,28 +24,31 @@ _LENGTHS_ACROSS = 10  # of the default prior
 
 
 def rate_of(name: str) -> str:
-    """The extra field that lowers a second time derivative to a first."""
+    """Return the name of the extra field that lowers a second time derivative to a first."""
     return f"dt({name})"
 
 
 @dataclass(frozen=True)
-class StartWeight(Coordinate):
+class InitialWeight(Coordinate):
     """The weight of the initial state in the field `name`, differentiated `order` times in time."""
 
     order: int
 
 
 @dataclass(frozen=True)
-class Start:
+class InitialCondition:
+    """The initial state of each field, as an expression."""
+
     inside: Mapping[str, Expression]  # for each field that has a time derivative
     on_sides: Mapping[Side, Mapping[str, Expression]]  # boundaries with a state of their own
     guesses: Mapping[str, Expression]  # stated for fields that have no time derivative
 
     def on(self, side: Side | None) -> dict[str, Expression]:
+        """Return the states on a side, or in the interior."""
         return {**self.inside, **(self.on_sides.get(side, {}) if side else {})}
 
     def anywhere(self, statement: Statement) -> dict[str, Expression]:
-        """With the own state of a box's side at the points that lie on it."""
+        """Return the states, with that of a box's side at the points that lie on it."""
         states = dict(self.inside)
         for side, own in self.on_sides.items():
             for axis in statement.domain.axes:
@@ -56,22 +59,22 @@ class Start:
         return states
 
 
-def with_start(
+def with_initial_state(
     expression: Expression, states: Mapping[str, Expression], statement: Statement, least: int
 ) -> Expression:
-    """Add the first state's share to each field that is differentiated in time at least `least` times."""
+    """Add the initial state's share to each field that is differentiated in time at least `least` times."""
     replacements: dict[Field, Expression] = {}
     for leaf in fields_in(expression):
         if leaf.name in states and (order := leaf.axes.count("t")) >= least:
             state = states[leaf.name]
             for axis in in_space(leaf):
                 state = Derivative(state, axis)
-            replacements[leaf] = add(leaf, multiply(StartWeight(leaf.name, order), plain(state, statement)))
+            replacements[leaf] = add(leaf, multiply(InitialWeight(leaf.name, order), plain(state, statement)))
     return substitute(expression, replacements)
 
 
-def read_start(statement: Statement, evolving: Sequence[str]) -> tuple[Start, Statement]:
-    """The first states, and the statement with an unknown function for each `evolving` field that has none."""
+def initial_condition_of(statement: Statement, evolving: Sequence[str]) -> tuple[InitialCondition, Statement]:
+    """Return the initial condition, and the statement with an unknown function for each state that is left out."""
     statement, first = _frozen_at_start(statement)
     stated: dict[Side | None, dict[str, Expression]] = {None: {}}
     for equation in sorted((each for each in statement.equations if each.initial), key=lambda e: e.side is not None):
@@ -90,18 +93,21 @@ def read_start(statement: Statement, evolving: Sequence[str]) -> tuple[Start, St
             raise Unsupported(f'{equation.place} ("{equation.text}") is one initial condition too many')
         states[name] = negative(divide(without(residual, found), differentiate(residual, found[0])))
     given = stated.pop(None)
-    defaults = {name: _unknown_start(name, statement) for name in evolving if name not in given}
+    defaults = {name: _unknown_initial_state(name, statement) for name in evolving if name not in given}
     inside = {name: given[name] if name in given else Function(defaults[name].name) for name in evolving}
     guesses = {name: state for name, state in given.items() if name not in evolving}
     on_sides = {side: states for side, states in stated.items() if side}
-    return Start(inside, on_sides, guesses), replace(statement, functions=(*statement.functions, *defaults.values()))
+    return InitialCondition(inside, on_sides, guesses), replace(
+        statement, functions=(*statement.functions, *defaults.values())
+    )
 
 
 def _frozen_at_start(statement: Statement) -> tuple[Statement, dict[Expression, Expression]]:
     """The statement with each input's first values as a further input, and what to substitute to get at them."""
     if "t" not in statement.domain.names:
         return statement, {}
-    low, inputs = statement.domain.axes[-1].low, dict(statement.inputs)
+    low = statement.domain.axes[-1].low
+    inputs = dict(statement.inputs)
     first: dict[Expression, Expression] = {Coordinate("t"): Number(low)}
     for name, table in statement.inputs.items():
         if "t" in table.axes:
@@ -113,7 +119,7 @@ def _frozen_at_start(statement: Statement) -> tuple[Statement, dict[Expression, 
     return replace(statement, inputs=inputs), first
 
 
-def _unknown_start(name: str, statement: Statement) -> Unknown:
+def _unknown_initial_state(name: str, statement: Statement) -> Unknown:
     """A Matern field with the mean and the spread of the field's own measurements."""
     measured = np.concatenate([np.zeros(0), *(_measurements(table, name) for table in statement.tables)])
     if not len(measured):
@@ -131,7 +137,8 @@ def _unknown_start(name: str, statement: Statement) -> Unknown:
 
 def _measurements(table: Table, name: str) -> np.ndarray:
     """The field's values, if the table holds them in some unit."""
-    slope, offset = differentiate(table.expression, Field(name)), without(expand(table.expression), [Field(name)])
-    if isinstance(slope, Number) and slope.value and isinstance(offset, Number):
-        return (table.value - offset.value) / slope.value
+    derivative = differentiate(table.expression, Field(name))
+    offset = without(expand(table.expression), [Field(name)])
+    if isinstance(derivative, Number) and derivative.value and isinstance(offset, Number):
+        return (table.value - offset.value) / derivative.value
     return np.zeros(0)

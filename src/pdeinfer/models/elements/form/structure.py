@@ -19,44 +19,51 @@ class Unsupported(InputError):
 
 
 def fields_in(*expressions: Expression) -> list[Field]:
-    """In a fixed order, on which rounding depends."""
+    """Return the fields and their derivatives that occur, in a fixed order, on which rounding depends."""
     return [node for node in nodes(*map(expand, expressions)) if isinstance(node, Field)]
 
 
 def in_space(field: Field | Function) -> tuple[str, ...]:
+    """Return the space axes along which a symbol is differentiated."""
     return tuple(axis for axis in field.axes if axis != "t")
 
 
 def without(expression: Expression, fields: Sequence[Field]) -> Expression:
+    """Return the expression with these fields set to zero."""
     return substitute(expression, dict.fromkeys(fields, ZERO))
 
 
 def is_affine(expression: Expression, fields: Sequence[Field]) -> bool:
-    slopes = [differentiate(expression, field) for field in fields]
+    """Return whether the expression is linear in these fields, but for a term without them."""
+    derivatives = [differentiate(expression, field) for field in fields]
     switches = [node for node in nodes(expression) if isinstance(node, Call) and node.name in JUMPS]
-    return set(fields).isdisjoint(fields_in(*slopes, *switches))
+    return set(fields).isdisjoint(fields_in(*derivatives, *switches))
 
 
 def function_axes(statement: Statement) -> dict[str, tuple[str, ...]]:
+    """Return the axes on which each input and each unknown function depends."""
     known = {name: table.axes for name, table in statement.inputs.items()}
     return known | {function.name: function.axes for function in statement.functions}
 
 
 def cell_functions(statement: Statement) -> set[str]:
+    """Return the names of the unknown functions that are piecewise constant."""
     return {function.name for function in statement.functions if function.prior.family == "Cells"}
 
 
 def plain(expression: Expression, statement: Statement) -> Expression:
-    """Expanded, without the derivatives of functions that vanish almost everywhere."""
-    axes, flat = function_axes(statement), cell_functions(statement)
+    """Return the expression expanded, without the derivatives of functions that vanish almost everywhere."""
+    axes = function_axes(statement)
+    flat = cell_functions(statement)
     functions = [leaf for leaf in leaves(expression) if isinstance(leaf, Function) and leaf.axes]
     vanishing = [leaf for leaf in functions if leaf.name in flat or not set(leaf.axes) <= set(axes[leaf.name])]
     return substitute(expand(expression), dict.fromkeys(vanishing, ZERO))
 
 
 def varies_along(expression: Expression, statement: Statement) -> set[str]:
-    """The axes on which the expression depends other than through the fields."""
-    axes, found = function_axes(statement), set()
+    """Return the axes on which the expression depends other than through the fields."""
+    axes = function_axes(statement)
+    found = set()
     for leaf in leaves(expression):
         if isinstance(leaf, Coordinate):
             found.add(leaf.name)
@@ -66,7 +73,7 @@ def varies_along(expression: Expression, statement: Statement) -> set[str]:
 
 
 def jumps_along(expression: Expression, statement: Statement) -> set[str]:
-    """The axes along which a coefficient in the expression may jump."""
+    """Return the axes along which a coefficient in the expression may jump."""
     flat = cell_functions(statement)
     found: set[str] = set()
     for node in nodes(expression):
@@ -76,12 +83,13 @@ def jumps_along(expression: Expression, statement: Statement) -> set[str]:
 
 
 def unknowns_in(expression: Expression, statement: Statement) -> list[str]:
+    """Return the names of the unknown scalars and functions that occur."""
     names = {unknown.name for unknown in (*statement.unknowns, *statement.functions)}
     return sorted({leaf.name for leaf in leaves(expression) if isinstance(leaf, Parameter | Function)} & names)
 
 
 def pair(scores: Sequence[Sequence[float]]) -> list[int] | None:
-    """A different column for each row, with the greatest total score; None if that takes a score of zero."""
+    """Return a different column for each row, with the greatest total score; None if that takes a zero."""
     if not len(scores):
         return []
     table = np.array(scores, float)
@@ -99,7 +107,7 @@ def pair(scores: Sequence[Sequence[float]]) -> list[int] | None:
 
 
 def solve_symbolically(matrix: list[list[Expression]], right: list[Expression]) -> list[Expression]:
-    """Gauss-Jordan elimination on a small system whose diagonal does not vanish."""
+    """Solve a small system whose diagonal does not vanish, by Gauss-Jordan elimination."""
     rows = [[*row, last] for row, last in zip(matrix, right, strict=True)]
     for k, i in itertools.permutations(range(len(rows)), 2):
         ratio = divide(rows[i][k], rows[k][k])

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from pdeinfer.models.elements.form.boundary import check_coverage, conditions_on
-from pdeinfer.models.elements.form.conservation import Balance, balance_of
-from pdeinfer.models.elements.form.initial import Start, rate_of, read_start, with_start
+from pdeinfer.models.elements.form.conservation import ConservationForm, conservation_form
+from pdeinfer.models.elements.form.initial import InitialCondition, initial_condition_of, rate_of, with_initial_state
 from pdeinfer.models.elements.form.structure import (
     JUMPS,
     Unsupported,
@@ -30,21 +30,23 @@ _HIGHEST_ORDER = 8
 
 
 @dataclass(frozen=True, eq=False)
-class Term:
-    """An integral over the interior, over `sides` or at `points`; if `nodal`, equations at the sides' nodes."""
+class WeakTerm:
+    """An integral over the interior, over `sides` or at `points`; or a Dirichlet condition at the sides' nodes."""
 
     integrands: Mapping[Field, Expression]  # a test function, or a derivative of one -> its factor
     sides: tuple[Side, ...] = ()
-    nodal: bool = False
+    dirichlet: bool = False
     points: tuple[Point, ...] = ()  # one, or one for each load case
 
 
 @dataclass(frozen=True, eq=False)
 class Form:
-    statement: Statement  # with an unknown function for each first state that was left out
+    """The weak form: for each field, terms whose sum vanishes for all its test functions."""
+
+    statement: Statement  # with an unknown function for each initial state that was left out
     fields: tuple[str, ...]
-    terms: tuple[Term, ...]
-    start: Start
+    terms: tuple[WeakTerm, ...]
+    initial: InitialCondition
     cases: tuple[tuple[str, ...], ...] = ()  # the fields of each load case, where several are stacked
 
     @property
@@ -71,7 +73,7 @@ class Form:
         return [*(table.expression for table in tables), *(each.expression for each in self.statement.defined)]
 
     def require_readable(self, expression: Expression, order: int) -> None:
-        """On elements of this order."""
+        """Raise `Unsupported` unless elements of this order have all the derivatives in an expression."""
         mesh = self.statement.domain.mesh
         for leaf in fields_in(expression):
             if len(in_space(leaf)) > 1 and mesh is not None and mesh.cell_type in ("quad", "hexahedron"):
@@ -82,33 +84,33 @@ class Form:
                 )
 
     def readable(self, expression: Expression, side: Side | None) -> Expression:
-        """An expression of the user's, in the symbols of the solution."""
-        states = self.start.on(side) if side else self.start.anywhere(self.statement)
-        return with_start(_lowered(plain(expression, self.statement), self.fields), states, self.statement, 0)
+        """Return an expression of the user's in the symbols of the solution."""
+        states = self.initial.on(side) if side else self.initial.anywhere(self.statement)
+        return with_initial_state(_lowered(plain(expression, self.statement), self.fields), states, self.statement, 0)
 
 
 def weak_form(statement: Statement) -> Form:
-    """Raises `Unsupported` unless the equations and conditions determine the fields and can be discretised."""
-    balances = _paired_balances(statement)
-    terms = [_interior(balances), *_point_sources(balances), *_boundary(balances, statement)]
+    """Return the weak form. Raises `Unsupported` unless the statement determines the fields and suits elements."""
+    laws = _paired_laws(statement)
+    terms = [_interior(laws), *_point_sources(laws), *_boundary(laws, statement)]
     symbols = fields_in(*(each for term in terms for each in term.integrands.values()))
-    waves = [name for name in balances if any(leaf.name == name and leaf.axes.count("t") == 2 for leaf in symbols)]
-    fields = (*balances, *map(rate_of, waves))
-    for name in balances:
+    waves = [name for name in laws if any(leaf.name == name and leaf.axes.count("t") == 2 for leaf in symbols)]
+    fields = (*laws, *map(rate_of, waves))
+    for name in laws:
         if all(in_space(leaf) for leaf in symbols if leaf.name == name):
             raise Unsupported(f"the equations and conditions fix {name} only up to a constant")
     rates = {Field(rate_of(name)): subtract(Field(name, ("t",)), Field(rate_of(name))) for name in waves}
-    terms[0] = Term({**terms[0].integrands, **rates})
-    evolving = [name for name in balances if any(leaf.name == name and "t" in leaf.axes for leaf in symbols)]
-    start, statement = read_start(statement, [*evolving, *map(rate_of, waves)])
-    form = Form(statement, fields, tuple(_finished(terms, fields, start, statement)), start)
+    terms[0] = WeakTerm({**terms[0].integrands, **rates})
+    evolving = [name for name in laws if any(leaf.name == name and "t" in leaf.axes for leaf in symbols)]
+    initial, statement = initial_condition_of(statement, [*evolving, *map(rate_of, waves)])
+    form = Form(statement, fields, tuple(_finished(terms, fields, initial, statement)), initial)
     _refuse_unknown_switches(form)
     for expression in form.shown:
         form.require_readable(expression, _HIGHEST_ORDER)
     return form
 
 
-def _paired_balances(statement: Statement) -> dict[str, Balance]:
+def _paired_laws(statement: Statement) -> dict[str, ConservationForm]:
     """The equation that each field's test functions multiply."""
     names = [field.name for field in statement.fields]
     equations = [each for each in statement.equations if each.side is None and not each.initial]
@@ -116,18 +118,18 @@ def _paired_balances(statement: Statement) -> dict[str, Balance]:
         raise Unsupported("no equation is stated")
     if len(equations) != len(names):
         raise Unsupported(f"there are {len(equations)} equations for {len(names)} fields ({', '.join(names)})")
-    balances = [balance_of(equation, statement) for equation in equations]
+    laws = [conservation_form(equation, statement) for equation in equations]
     space = [axis for axis in statement.domain.names if axis != "t"]
 
-    def score(balance: Balance, name: str) -> float:
-        symbols = [leaf.axes for leaf in fields_in(balance.source) if leaf.name == name]
-        diffusing = sum(balance.order_in(name, axis) == 2 for axis in space)
+    def score(law: ConservationForm, name: str) -> float:
+        symbols = [leaf.axes for leaf in fields_in(law.source) if leaf.name == name]
+        diffusing = sum(law.order_in(name, axis) == 2 for axis in space)
         return 1e4 * diffusing + 100 * any("t" in axes for axes in symbols) + (() in symbols)
 
-    rows = pair([[score(balance, name) for balance in balances] for name in names])
+    rows = pair([[score(law, name) for law in laws] for name in names])
     if rows is None:
         raise Unsupported("an equation is of first order in space alone, as incompressibility or steady transport is")
-    paired = {name: balances[row] for name, row in zip(names, rows, strict=True)}
+    paired = {name: laws[row] for name, row in zip(names, rows, strict=True)}
     for axis in space:
         still = [name for name in names if paired[name].order_in(name, axis) < 2]
         for name in still:
@@ -136,48 +138,55 @@ def _paired_balances(statement: Statement) -> dict[str, Balance]:
     return paired
 
 
-def _interior(balances: Mapping[str, Balance]) -> Term:
+def _interior(laws: Mapping[str, ConservationForm]) -> WeakTerm:
     integrands: dict[Field, Expression] = {}
-    for name, balance in balances.items():
-        integrands[Field(name)] = balance.source
-        integrands |= {Field(name, (axis,)): negative(flux) for axis, flux in balance.flux.items()}
-    return Term(integrands)
+    for name, law in laws.items():
+        integrands[Field(name)] = law.source
+        integrands |= {Field(name, (axis,)): negative(flux) for axis, flux in law.flux.items()}
+    return WeakTerm(integrands)
 
 
-def _point_sources(balances: Mapping[str, Balance]) -> list[Term]:
+def _point_sources(laws: Mapping[str, ConservationForm]) -> list[WeakTerm]:
     return [
-        Term({Field(name): strength}, points=(position,))
-        for name, balance in balances.items()
-        for position, strength in balance.points.items()
+        WeakTerm({Field(name): strength}, points=(position,))
+        for name, law in laws.items()
+        for position, strength in law.points.items()
     ]
 
 
-def _boundary(balances: Mapping[str, Balance], statement: Statement) -> list[Term]:
-    stated = {side: found for side in statement.domain.sides if (found := conditions_on(side, balances, statement))}
-    if statement.domain.mesh is not None and any(balance.flux for balance in balances.values()):
-        with_flux = [side.name for side, found in stated.items() if found.outflow]
+def _boundary(laws: Mapping[str, ConservationForm], statement: Statement) -> list[WeakTerm]:
+    stated = {side: found for side in statement.domain.sides if (found := conditions_on(side, laws, statement))}
+    if statement.domain.mesh is not None and any(law.flux for law in laws.values()):
+        with_flux = [side.name for side, found in stated.items() if found.neumann]
         check_coverage(statement.domain.mesh, [side.name for side in stated], with_flux)
     terms = [
-        Term({Field(name): flux for name, flux in found.outflow.items()}, (side,)) for side, found in stated.items()
+        WeakTerm({Field(name): flux for name, flux in found.neumann.items()}, (side,)) for side, found in stated.items()
     ]
     for side, found in stated.items():
-        terms += [Term({Field(name): residual}, (side,), nodal=True) for name, residual in found.fixed.items()]
+        terms += [
+            WeakTerm({Field(name): residual}, (side,), dirichlet=True) for name, residual in found.dirichlet.items()
+        ]
     return terms
 
 
-def _finished(terms: list[Term], fields: tuple[str, ...], start: Start, statement: Statement) -> list[Term]:
-    """With the first state put in and zeros left out, and with one term for the sides that share a condition."""
+def _finished(
+    terms: list[WeakTerm], fields: tuple[str, ...], initial: InitialCondition, statement: Statement
+) -> list[WeakTerm]:
+    """With the initial state put in and zeros left out, and with one term for the sides that share a condition."""
     merged: dict[tuple, tuple[Side, ...]] = defaultdict(tuple)
     for term in terms:
-        states = start.on(term.sides[0] if term.sides else None)
+        states = initial.on(term.sides[0] if term.sides else None)
         integrands = tuple(
-            (test, with_start(_lowered(integrand, fields), states, statement, 1))
+            (test, with_initial_state(_lowered(integrand, fields), states, statement, 1))
             for test, integrand in term.integrands.items()
             if integrand != ZERO
         )
         if integrands:
-            merged[integrands, term.nodal, term.points, bool(term.sides)] += term.sides
-    return [Term(dict(integrands), sides, nodal, points) for (integrands, nodal, points, _), sides in merged.items()]
+            merged[integrands, term.dirichlet, term.points, bool(term.sides)] += term.sides
+    return [
+        WeakTerm(dict(integrands), sides, dirichlet, points)
+        for (integrands, dirichlet, points, _), sides in merged.items()
+    ]
 
 
 def _lowered(expression: Expression, fields: tuple[str, ...]) -> Expression:

@@ -9,19 +9,19 @@ from pdeinfer.linalg.simd import LANES
 _MOST_ENTRIES = 3e7
 
 
-def lanes_for(entries: float, budget: float, copies: int = 1) -> int:
-    """How many columns of so many entries to take. An odd number of vectors keeps strides off powers of two."""
+def batch_size(entries: float, budget: float, copies: int = 1) -> int:
+    """Return how many columns of so many entries to take. An odd number of vectors keeps strides off powers of two."""
     if copies * entries * LANES > _MOST_ENTRIES:
         return 1
     return LANES * (min(int(budget / entries) // LANES, 32) | 1)
 
 
-def in_columns(function: Callable[[np.ndarray], np.ndarray], rows: np.ndarray, lanes: int, width: int) -> np.ndarray:
-    """(count, any) -> (count, width), through a function of (any, 1 or a multiple of `LANES`) columns."""
+def in_columns(function: Callable[[np.ndarray], np.ndarray], rows: np.ndarray, batch: int, width: int) -> np.ndarray:
+    """Map rows (count, any) to (count, width), through a function of 1 or a multiple of `LANES` columns."""
     result = np.empty((len(rows), width))
     with np.errstate(all="ignore"):  # a draw that fails becomes NaN
-        for first in range(0, len(rows), lanes):
-            count = min(lanes, len(rows) - first)
+        for first in range(0, len(rows), batch):
+            count = min(batch, len(rows) - first)
             columns = np.empty((rows.shape[1], 1 if count == 1 else count + -count % LANES))
             columns[:, :count] = rows[first : first + count].T
             columns[:, count:] = columns[:, :1]

@@ -83,7 +83,8 @@ def _step_sizes(cells, state, step, sums, sizes):  # type: ignore[no-untyped-def
             floor += SMALLEST_SHARE**2 * sums[0, field, lane]
         for field in range(components):
             total += sums[1, field, lane] / (sums[0, field, lane] + floor + 1e-300)
-        sizes[1, lane], sizes[0, lane] = sizes[0, lane], math.sqrt(total)
+        sizes[1, lane] = sizes[0, lane]
+        sizes[0, lane] = math.sqrt(total)
 
 
 @_compiled
@@ -92,10 +93,12 @@ def march(trajectory, reached, inputs, staged, memory, tape, band, work, active,
 
     The first stage holds a guess. A lane that is NaN stays so.
     """
-    (state, constants), interpolate, integrands, integrate, slopes, assemble = tape
+    (state, constants), interpolate, integrands, integrate, derivatives, assemble = tape
     cells, step, history, jacobian, sums, sizes = work
     first, _, half, _ = band
-    dofs, window, varying = len(first), memory.shape[2], constants + inputs.shape[1]
+    dofs = len(first)
+    window = memory.shape[2]
+    varying = constants + inputs.shape[1]
     for block in range(0, len(reached) * LANES, LANES):
         for i in range(inputs.shape[1]):
             store(cells, 0, constants + i, 0, load(inputs, 0, i, block))
@@ -104,14 +107,18 @@ def march(trajectory, reached, inputs, staged, memory, tape, band, work, active,
             for i in range(staged.shape[1]):
                 store(cells, 0, varying + i, 0, load(staged, s, i, block))
             for i in range(dofs):
-                past, guess = zero_like(cells), zero_like(cells) if s else load(trajectory, 0, i, block)
+                past = zero_like(cells)
+                guess = zero_like(cells) if s else load(trajectory, 0, i, block)
                 for k in range(max(0, window - s), window):
                     earlier = load(trajectory, s - window + k, i, block)
                     past += memory[s, 0, k] * earlier
                     guess += memory[s, 1, k] * earlier
                 store(history, 0, i, 0, past)
                 store(cells, 0, state + i, 0, guess)
-            stale, refreshed, lost, waiting = s % STAGES == 0 or s == resumed, False, False, False
+            stale = s % STAGES == 0 or s == resumed
+            refreshed = False
+            lost = False
+            waiting = False
             for iteration in range(_ITERATIONS):
                 shift = load(cells, 0, varying, 0)  # negated
                 for i in range(dofs):
@@ -119,26 +126,30 @@ def march(trajectory, reached, inputs, staged, memory, tape, band, work, active,
                     store(cells, 0, state + dofs + i, 0, rate)
                 _combine(cells, interpolate, cells, state + 2 * dofs)
                 if stale:
-                    _execute(cells, slopes, active)
+                    _execute(cells, derivatives, active)
                     _combine(cells, assemble, cells, 0)
                     if factor_band(cells, 0, 0, band, jacobian):
                         store(jacobian, 1, 0, 0, 0.0)
                     else:
                         _combine(cells, assemble, jacobian, 0)
                         probe_band(cells, 0, 0, band, jacobian)
-                refreshed, stale, waiting = refreshed or stale, False, False
+                refreshed = refreshed or stale
+                stale = False
+                waiting = False
                 _execute(cells, integrands, active)
                 _combine(cells, integrate, step, 0)
                 solve_band(step, 0, 0, cells, 0, 0, band, 2 * half, 1)
                 _step_sizes(cells, state, step, sums, sizes)
                 for lane in range(active):
-                    size, ratio = sizes[0, lane], sizes[0, lane] / sizes[1, lane] if iteration else 0.25
+                    size = sizes[0, lane]
+                    ratio = sizes[0, lane] / sizes[1, lane] if iteration else 0.25
                     stable = jacobian[1, 0, lane] <= TOLERANCE**2  # else a small step proves nothing
                     converged = stable and (size * min(4 * ratio, 1.0) <= tolerance or not size)
                     if converged or math.isnan(history[0, 0, lane]):
                         continue
                     lost = lost or not (stable and size < 9 and ratio < (1.0 if refreshed else 1e3))
-                    waiting, stale = True, stale or (iteration > 0 and ratio > SLOW)
+                    waiting = True
+                    stale = stale or (iteration > 0 and ratio > SLOW)
                 if lost or not waiting:
                     break
             if waiting:

@@ -14,8 +14,8 @@ SMALLEST_SHARE = 1e-5  # of the largest field: below it a field may be rounding 
 
 
 @dataclass
-class Newton:
-    """States are (dofs, 1, lanes). A lane that does not converge becomes NaN."""
+class DampedNewton:
+    """Newton's method on states (dofs, 1, batch). A draw that does not converge becomes NaN."""
 
     components: int
     tolerance: float  # relative to each field's size
@@ -24,10 +24,12 @@ class Newton:
     def solve(
         self, residual: Callable[[np.ndarray], np.ndarray], factor: Callable[[np.ndarray], Solver], state: np.ndarray
     ) -> np.ndarray:
-        """The natural monotonicity test decides on damping, so the scales of the equations do not matter."""
-        fresh, self.solver = self.solver is None, self.solver or factor(state)
+        """Return the root. The natural monotonicity test decides on damping, so the equations' scales do not matter."""
+        fresh = self.solver is None
+        self.solver = self.solver or factor(state)
         step = self._step(residual(state))
-        damping, result = np.ones(state.shape[-1]), np.full_like(state, np.nan)
+        damping = np.ones(state.shape[-1])
+        result = np.full_like(state, np.nan)
         waiting = np.isfinite(state[0, 0])
         for _ in range(_ITERATIONS):
             trial = state - damping * step
@@ -47,7 +49,8 @@ class Newton:
                 break
             state, step = np.where(better, trial, state), np.where(better, following, step)
             if (waiting & ~(rate < SLOW) & (better | (not fresh))).any():
-                fresh, self.solver = True, factor(state)
+                fresh = True
+                self.solver = factor(state)
                 step = self._step(residual(state))
             else:
                 fresh = fresh and not (waiting & better).any()

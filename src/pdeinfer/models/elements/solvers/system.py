@@ -14,14 +14,14 @@ from pdeinfer.models.elements.discretisation.assembly import Assembly
 from pdeinfer.models.elements.discretisation.coefficients import (
     RATES,
     STATES,
-    Grid,
-    ProbeSite,
-    StageSite,
+    BlockGrid,
+    ObservedCoefficients,
+    StageCoefficients,
     trajectory_key,
 )
-from pdeinfer.models.elements.discretisation.esdirk import Timeline
+from pdeinfer.models.elements.discretisation.esdirk import EsdirkScheme
 from pdeinfer.models.elements.discretisation.programs import Program, values_of
-from pdeinfer.models.elements.discretisation.spaces import Space
+from pdeinfer.models.elements.discretisation.spaces import FunctionSpace
 from pdeinfer.models.elements.form.structure import fields_in, unknowns_in, varies_along
 from pdeinfer.models.elements.form.weak import Form
 from pdeinfer.models.elements.parameters import Variables
@@ -36,31 +36,38 @@ type Sweep = Callable[[np.ndarray, bool], np.ndarray]
 class System:
     """The discrete equations of one block, or of several load cases, whose stages then follow one another."""
 
-    def __init__(self, assembly: Assembly, timeline: Timeline, prior: Prior) -> None:
-        self.assembly, self.timeline, self.prior, self.form = assembly, timeline, prior, assembly.form
+    def __init__(self, assembly: Assembly, scheme: EsdirkScheme, prior: Prior) -> None:
+        self.assembly = assembly
+        self.scheme = scheme
+        self.prior = prior
+        self.form = assembly.form
         self.cases = self.form.load_cases
-        self.stages = len(self.cases) * timeline.size
-        self.grid = Grid(self.form.fields, assembly.space, timeline)
-        self.sites = [StageSite(p.patch, self.grid, self.form, prior, len(self.cases)) for p in assembly.parts]
+        self.stages = len(self.cases) * scheme.size
+        self.grid = BlockGrid(self.form.fields, assembly.space, scheme)
+        self.coefficients = [
+            StageCoefficients(p.rule, self.grid, self.form, prior, len(self.cases)) for p in assembly.integrals
+        ]
         self.tapes: dict[tuple, Any] = {}
-        slopes = [slope for part in assembly.parts for slope in part.slope_expressions]
-        self.varying = not self.form.is_linear or any("t" in varies_along(s, self.form.statement) for s in slopes)
+        derivatives = [derivative for integral in assembly.integrals for derivative in integral.derivative_expressions]
+        self.varying = not self.form.is_linear or any("t" in varies_along(s, self.form.statement) for s in derivatives)
         # As where only sources are unknown. Narrow bands are factored for each draw all the same, at little cost.
-        known = self.form.is_linear and not any(unknowns_in(slope, self.form.statement) for slope in slopes)
+        known = self.form.is_linear and not any(
+            unknowns_in(derivative, self.form.statement) for derivative in derivatives
+        )
         self.shares_factors = known and not assembly.storage.batched
 
     @cached_property
-    def nodes(self) -> StageSite:
-        patch = quadrature.at_nodes(self.assembly.space, None, np.zeros(self.assembly.space.size, bool))
-        return StageSite(patch, self.grid, self.form, self.prior)
+    def nodes(self) -> StageCoefficients:
+        rule = quadrature.at_nodes(self.assembly.space, None, np.zeros(self.assembly.space.size, bool))
+        return StageCoefficients(rule, self.grid, self.form, self.prior)
 
     @cached_property
     def shared_sweep(self) -> Sweep:
-        return Equations(self, {}, 1).sweeper({})
+        return DiscreteEquations(self, {}, 1).sweeper({})
 
     @cached_property
     def _differentiation(self) -> sparse.csr_array:
-        return sparse.block_diag([self.timeline.differentiation] * len(self.cases), format="csr")
+        return sparse.block_diag([self.scheme.differentiation] * len(self.cases), format="csr")
 
     @cached_property
     def _transposed(self) -> sparse.csr_array:
@@ -72,20 +79,20 @@ class System:
         return self.stages * max(self.assembly.dofs, self.assembly.points)
 
     def by_block(self, trajectory: np.ndarray) -> Variables:
-        """Return a trajectory (stages, dofs, lanes) as observations read it."""
+        """Return a trajectory (stages, dofs, batch) as observations read it."""
         flat = trajectory.reshape(len(self.cases), -1, 1, trajectory.shape[-1])
         return dict(zip(map(trajectory_key, self.cases), flat, strict=True))
 
     def variables(self, trajectory: np.ndarray) -> Variables:
         """Return a trajectory as the integrands read it."""
         found = {STATES: _swapped(trajectory)}
-        if not self.timeline.steady:
+        if not self.scheme.steady:
             found[RATES] = _swapped(_along_stages(self._differentiation, trajectory))
         return found
 
-    def gathered(self, weights: Variables, lanes: int) -> np.ndarray:
+    def gathered(self, weights: Variables, batch: int) -> np.ndarray:
         """Apply the transposes of `by_block` and `variables`, to weights that are taken out of the dictionary."""
-        total = aligned(self.stages, self.assembly.dofs, lanes, fill=0.0)
+        total = aligned(self.stages, self.assembly.dofs, batch, fill=0.0)
         for key, block in self.by_block(total).items():
             if key in weights:
                 block += weights.pop(key)
@@ -96,55 +103,72 @@ class System:
         return total
 
 
-class Equations:
-    """A system under given values of the unknowns. States and rates are (dofs, stages, lanes)."""
+class DiscreteEquations:
+    """A system under given values of the unknowns. States and rates are (dofs, stages, batch)."""
 
-    def __init__(self, system: System, values: Variables, lanes: int) -> None:
-        self.system, self.assembly, self.values, self.lanes = system, system.assembly, values, lanes
+    def __init__(self, system: System, values: Variables, batch: int) -> None:
+        self.system = system
+        self.assembly = system.assembly
+        self.values = values
+        self.batch = batch
+        self.terms = list(zip(system.assembly.integrals, system.coefficients, strict=True))
         self._fixed: dict[Program, list[Any]] = {}
 
-    def prepared(self, program: Program, site: StageSite) -> list[Any]:
+    def prepared(self, program: Program, coefficients: StageCoefficients) -> list[Any]:
+        """Return the parts of a program that do not depend on the fields, which are computed once."""
         if program not in self._fixed:
-            self._fixed[program] = program.prepare(partial(site.value, variables=self.values))
+            self._fixed[program] = program.prepare(partial(coefficients.value, variables=self.values))
         return self._fixed[program]
 
-    def _run(self, program: Program, site: StageSite, state: Variables, stages: slice) -> list[Any]:
-        fixed = [v if isinstance(v, float) or v.shape[1] == 1 else v[:, stages] for v in self.prepared(program, site)]
-        return program.finish(fixed, [site.source(leaf).push(state) for leaf in program.fields])
+    def _run(self, program: Program, coefficients: StageCoefficients, state: Variables, stages: slice) -> list[Any]:
+        fixed = [
+            v if isinstance(v, float) or v.shape[1] == 1 else v[:, stages] for v in self.prepared(program, coefficients)
+        ]
+        return program.finish(fixed, [coefficients.source(leaf).apply(state) for leaf in program.fields])
 
     def load(self) -> np.ndarray:
-        """The residual (stages, dofs, lanes) of a solution that is zero."""
-        total = aligned(self.system.stages, self.assembly.dofs, self.lanes, fill=0.0)
-        for part, site in zip(self.assembly.parts, self.system.sites, strict=True):
-            loads = values_of(part.loads, partial(site.value, variables=self.values)) if part.is_loaded else []
+        """Return the residual (stages, dofs, batch) of a solution that is zero."""
+        total = aligned(self.system.stages, self.assembly.dofs, self.batch, fill=0.0)
+        for integral, coefficients in self.terms:
+            loads = (
+                values_of(integral.loads, partial(coefficients.value, variables=self.values))
+                if integral.is_loaded
+                else []
+            )
             for index, values in enumerate(loads):
-                part.integrate(index, values, total.swapaxes(0, 1))
+                integral.integrate(index, values, total.swapaxes(0, 1))
         return total
 
     def residual(self, state: Variables, stage: int) -> np.ndarray:
-        total = np.zeros((self.assembly.dofs, 1, self.lanes))
-        for part, site in zip(self.assembly.parts, self.system.sites, strict=True):
-            for index, values in enumerate(self._run(part.integrands, site, state, slice(stage, stage + 1))):
-                part.integrate(index, values, total)
+        """Return the residual (dofs, 1, batch) of one stage."""
+        total = np.zeros((self.assembly.dofs, 1, self.batch))
+        for integral, coefficients in self.terms:
+            for index, values in enumerate(
+                self._run(integral.integrands, coefficients, state, slice(stage, stage + 1))
+            ):
+                integral.integrate(index, values, total)
         return total
 
     def matrices(self, state: Variables, stages: slice) -> tuple[np.ndarray, np.ndarray | None]:
-        """dF/dU and dF/dV, at a state that is given for these stages alone."""
-        assembly, pairs = self.assembly, zip(self.assembly.parts, self.system.sites, strict=True)
-        slopes = [self._run(part.slopes, site, state, stages) if part.pairs else [] for part, site in pairs]
-        stiffness, mass = (assembly.matrix(slopes, self.lanes, rate=rate) for rate in (False, True))
-        return np.zeros((assembly.storage.size, 1, self.lanes)) if stiffness is None else stiffness, mass
+        """Return dF/dU and dF/dV, at a state that is given for these stages alone."""
+        assembly = self.assembly
+        derivatives = [
+            self._run(integral.derivatives, coefficients, state, stages) if integral.pairs else []
+            for integral, coefficients in self.terms
+        ]
+        stiffness, mass = (assembly.matrix(derivatives, self.batch, rate=rate) for rate in (False, True))
+        return np.zeros((assembly.storage.size, 1, self.batch)) if stiffness is None else stiffness, mass
 
     def sweeper(self, state: Variables) -> Sweep:
-        """Solves with the Jacobian of all stages' equations, at a state that a linear problem may leave empty."""
+        """Return the solver for the Jacobian of all stages, at a state that a linear problem may leave empty."""
 
         system = self.system
 
         def matrices(stages: slice) -> tuple[np.ndarray, np.ndarray | None]:
-            stages = slice(*stages.indices(system.timeline.size))  # of the first load case
+            stages = slice(*stages.indices(system.scheme.size))  # of the first load case
             return self.matrices({key: state[key][:, stages] for key in (STATES, RATES) if key in state}, stages)
 
-        stages = Stages(system.timeline.shifts, system.timeline.history, system.timeline.influence)
+        stages = Stages(system.scheme.shifts, system.scheme.history, system.scheme.influence)
         sweep = self.assembly.storage.sweeper(matrices, stages, system.varying)
         return sweep if len(system.cases) == 1 else partial(_sweep_cases, sweep, system)
 
@@ -153,27 +177,28 @@ def _sweep_cases(sweep: Sweep, system: System, right: np.ndarray, transposed: bo
     """Load cases go side by side as further right-hand sides, unless draws already fill a band's vectors."""
     by_case = right.reshape(len(system.cases), -1, *right.shape[1:])
     banded = system.assembly.storage.batched
-    cases, stages, dofs, lanes = by_case.shape
-    if banded and lanes > 1:
+    cases, stages, dofs, batch = by_case.shape
+    if banded and batch > 1:
         for each in by_case:
             each[...] = sweep(each, transposed)
     else:
-        abreast = aligned(stages, dofs, cases + -cases % LANES * banded, lanes, fill=0.0)
+        abreast = aligned(stages, dofs, cases + -cases % LANES * banded, batch, fill=0.0)
         abreast[:, :, :cases] = np.moveaxis(by_case, 0, 2)
         abreast = sweep(abreast.reshape(stages, dofs, -1), transposed).reshape(abreast.shape)
         by_case[...] = np.moveaxis(abreast[:, :, :cases], 2, 0)
     return by_case.reshape(right.shape)
 
 
-class Reading:
-    """One expression at given places and times."""
+class ObservationOperator:
+    """The map from solutions and unknowns to one expression at given places and times."""
 
     def __init__(self, observable: Observable, form: Form, systems: Mapping[str, System]) -> None:
         """`systems` has that of each field in the expression, and at least one."""
         expression, points, side = observable
         first = next(iter(systems.values()))
         form.require_readable(expression, first.assembly.space.element.order)
-        self.expression, self.count = form.readable(expression, side), len(points)
+        self.expression = form.readable(expression, side)
+        self.count = len(points)
         self.systems = [systems[leaf.name] for leaf in fields_in(expression)]
         grids = {
             name: system.grid._replace(fields=next(case for case in system.cases if name in case))
@@ -181,20 +206,21 @@ class Reading:
         }
         grids |= {name: grid for grid in grids.values() for name in grid.fields}
         points = _off_axis(np.asarray(points, float), expression, first.assembly.space)
-        self.site = ProbeSite(points, side, grids, form, first.prior)
+        self.coefficients = ObservedCoefficients(points, side, grids, form, first.prior)
 
-    def __call__(self, variables: Variables, lanes: int) -> np.ndarray:
-        """(points, lanes)"""
-        (values,) = values_of([self.expression], partial(self.site.value, variables=variables))
-        return np.broadcast_to(values, (self.count, 1, lanes))[:, 0]
+    def __call__(self, variables: Variables, batch: int) -> np.ndarray:
+        """(points, batch)"""
+        (values,) = values_of([self.expression], partial(self.coefficients.value, variables=variables))
+        return np.broadcast_to(values, (self.count, 1, batch))[:, 0]
 
 
-def _off_axis(points: np.ndarray, expression: Expression, space: Space) -> np.ndarray:
+def _off_axis(points: np.ndarray, expression: Expression, space: FunctionSpace) -> np.ndarray:
     """A quotient by r, as in the Laplacian, is read just beside the axis."""
     divisors = [node.arguments[1] for node in nodes(expression) if isinstance(node, Call) and node.name == "divide"]
     if Coordinate("r") not in divisors:
         return points
-    radii, moved = space.vertices[..., space.axes.index("r")], points.copy()
+    radii = space.vertices[..., space.axes.index("r")]
+    moved = points.copy()
     column = moved[:, space.axes.index("r")]
     column[column == 0] = radii[radii > 0].min() / 10
     return moved

@@ -11,11 +11,11 @@ import numpy as np
 from scipy import sparse
 
 from pdeinfer.linalg.simd import LANES, aligned
-from pdeinfer.models.elements.discretisation.assembly import Part
+from pdeinfer.models.elements.discretisation.assembly import Integral
 from pdeinfer.models.elements.discretisation.coefficients import RATES
 from pdeinfer.models.elements.discretisation.programs import Program
 from pdeinfer.models.elements.solvers.march import OPERATIONS, march
-from pdeinfer.models.elements.solvers.system import Equations, System
+from pdeinfer.models.elements.solvers.system import DiscreteEquations, System
 from pdeinfer.symbolic.expression import Field
 
 type Code = list[list[int]]
@@ -31,21 +31,27 @@ class _Operand(NamedTuple):
 
 
 def can_march(system: System) -> bool:
-    programs = [program for part in system.assembly.parts for program in (part.integrands, part.slopes)]
+    """Return whether the compiled march can solve a system."""
+    programs = [
+        program for integral in system.assembly.integrals for program in (integral.integrands, integral.derivatives)
+    ]
     names = {name for program in programs for name, _, _ in program.dependent.steps}
     return system.assembly.storage.batched and names <= {"negative", *OPERATIONS}
 
 
-def marcher(equations: Equations, tolerance: float) -> Callable[[np.ndarray, np.ndarray], None]:
-    """`march` as a function of the trajectory, which has at least `LANES` lanes, and of the stages reached."""
-    system, lanes = equations.system, max(equations.lanes, LANES)
-    pairs = list(zip(system.assembly.parts, system.sites, strict=True))
-    values: list[Any] = [-system.timeline.shifts[None, :, None], -1.0]
-    for part, site in pairs:
-        values += [*equations.prepared(part.integrands, site), *equations.prepared(part.slopes, site)]
+def marcher(equations: DiscreteEquations, tolerance: float) -> Callable[[np.ndarray, np.ndarray], None]:
+    """Return `march` as a function of the trajectory, with a batch of at least `LANES`, and of the stages reached."""
+    system = equations.system
+    batch = max(equations.batch, LANES)
+    values: list[Any] = [-system.scheme.shifts[None, :, None], -1.0]
+    for integral, coefficients in equations.terms:
+        values += [
+            *equations.prepared(integral.integrands, coefficients),
+            *equations.prepared(integral.derivatives, coefficients),
+        ]
     shapes = tuple(value if isinstance(value, float) else value.shape[:2] for value in values)
     tape = system.tapes.get(shapes) or system.tapes.setdefault(shapes, Tape(system, shapes))
-    inputs, staged = np.empty((1, tape.constants, lanes)), np.empty((system.timeline.size, tape.varying, lanes))
+    inputs, staged = np.empty((1, tape.constants, batch)), np.empty((system.scheme.size, tape.varying, batch))
     for value, (is_staged, rows) in zip(values, tape.rows, strict=True):
         (staged if is_staged else inputs)[:, rows] = value if isinstance(value, float) else value.swapaxes(0, 1)
     storage, dofs = system.assembly.storage, system.assembly.dofs
@@ -58,48 +64,66 @@ def marcher(equations: Equations, tolerance: float) -> Callable[[np.ndarray, np.
         np.zeros((2, system.assembly.components, LANES)),
         np.zeros((2, LANES)),
     )
-    active = min(equations.lanes, LANES)
-    fixed = inputs, staged, system.timeline.memory, tape.code, storage.band, work, active, tolerance
+    active = min(equations.batch, LANES)
+    fixed = inputs, staged, system.scheme.memory, tape.code, storage.band, work, active, tolerance
     return lambda trajectory, reached: march(trajectory, reached, *fixed)
 
 
 class Tape:
+    """The instructions and sparse matrices of one stage."""
+
     def __init__(self, system: System, shapes: Sequence[Any]) -> None:
         """`shapes` gives each prepared value's points and stages, or the number that it is."""
-        assembly, pairs = system.assembly, list(zip(system.assembly.parts, system.sites, strict=True))
+        assembly = system.assembly
+        pairs = list(zip(system.assembly.integrals, system.coefficients, strict=True))
         self.size, self.storage = assembly.storage.size, assembly.storage
         state = self._reserve(2 * assembly.dofs).start
-        fields = [{leaf: self._reserve(part.patch.count) for leaf in part.integrands.fields} for part in assembly.parts]
-        links = [site.source(leaf) for part, site in pairs for leaf in part.integrands.fields]
-        readers = [_shifted(link.matrices[0], state + assembly.dofs * (link.key == RATES)) for link in links]
-        first_input, self._inputs = self.size, iter(self._place(shapes))
+        fields = [
+            {leaf: self._reserve(integral.rule.count) for leaf in integral.integrands.fields}
+            for integral in assembly.integrals
+        ]
+        operators = [
+            coefficients.source(leaf) for integral, coefficients in pairs for leaf in integral.integrands.fields
+        ]
+        readers = [
+            _shifted(operator.matrices[0], state + assembly.dofs * (operator.key == RATES)) for operator in operators
+        ]
+        first_input = self.size
+        self._inputs = iter(self._place(shapes))
         self.shift, self.minus_one = next(self._inputs), next(self._inputs)
         integrands: Code = []
-        slopes: Code = []
+        derivatives: Code = []
         residual, matrix = [], []
-        for (part, site), own in zip(pairs, fields, strict=True):
-            for index, result in enumerate(self._translate(part.integrands, own, integrands)):
-                rows, weights = part.test_entries(index)
-                residual.append((weights, rows, _cells(result, part)))
-            for pair, result in zip(part.pairs, self._translate(part.slopes, own, slopes), strict=True):
-                matrix.append(self._matrix_entries(part, pair, site.source(pair[1]).matrices[0], result, slopes))
+        for (integral, coefficients), own in zip(pairs, fields, strict=True):
+            for index, result in enumerate(self._translate(integral.integrands, own, integrands)):
+                rows, weights = integral.test_entries(index)
+                residual.append((weights, rows, _cells(result, integral)))
+            for pair, result in zip(
+                integral.pairs, self._translate(integral.derivatives, own, derivatives), strict=True
+            ):
+                matrix.append(
+                    self._matrix_entries(integral, pair, coefficients.source(pair[1]).matrices[0], result, derivatives)
+                )
         self.code = (
             (state, first_input),
             _negated(sparse.vstack(readers, format="csr")),
             np.array(integrands, int).reshape(-1, 9),
             _negated(_summed(residual, assembly.dofs)),
-            np.array(slopes, int).reshape(-1, 9),
+            np.array(derivatives, int).reshape(-1, 9),
             _negated(_summed(matrix, self.storage.size)),
         )
 
-    def _matrix_entries(self, part: Part, pair: tuple[Field, Field], basis: Any, slope: _Operand, code: Code) -> tuple:
-        """The weights with which a slope's cells enter the band, and their places there."""
+    def _matrix_entries(
+        self, integral: Integral, pair: tuple[Field, Field], basis: Any, derivative: _Operand, code: Code
+    ) -> tuple:
+        """The weights with which a derivative's cells enter the band, and their places there."""
         test, trial = pair
-        rows, weights = (each[:, :, None] for each in part.test_entries(list(part.term.integrands).index(test)))
+        rows, weights = (each[:, :, None] for each in integral.test_entries(list(integral.term.integrands).index(test)))
         columns, values = (each.reshape(len(rows), 1, -1) for each in (basis.indices, basis.data))
         if "t" in trial.axes:
-            slope, values = self._emit("multiply", [slope, self.shift], code), -values
-        return weights * values, self.storage.positions(rows, columns), _cells(slope, part)[..., None]
+            derivative = self._emit("multiply", [derivative, self.shift], code)
+            values = -values
+        return weights * values, self.storage.positions(rows, columns), _cells(derivative, integral)[..., None]
 
     def _reserve(self, length: int, number: float | None = None) -> _Operand:
         self.size += length
@@ -107,7 +131,9 @@ class Tape:
 
     def _place(self, shapes: Sequence[Any]) -> list[_Operand]:
         staged = [k == 0 or (not isinstance(shape, float) and shape[1] > 1) for k, shape in enumerate(shapes)]
-        operands, rows, counts = {}, {}, []
+        operands = {}
+        rows = {}
+        counts = []
         for kind in (False, True):
             first = self.size
             for k, shape in enumerate(shapes):
@@ -127,7 +153,8 @@ class Tape:
 
     def _emit(self, name: str, operands: list[_Operand], code: Code) -> _Operand:
         if name == "negative":
-            name, operands = "multiply", [self.minus_one, *operands]
+            name = "multiply"
+            operands = [self.minus_one, *operands]
         if name == "power" and operands[1].number in range(2, _MOST_FACTORS + 1):
             result = operands[0]
             for _ in range(int(operands[1].number or 0) - 1):
@@ -139,8 +166,8 @@ class Tape:
         return result
 
 
-def _cells(operand: _Operand, part: Part) -> np.ndarray:
-    return operand.start + np.arange(part.patch.count)[:, None] * (operand.length > 1)
+def _cells(operand: _Operand, integral: Integral) -> np.ndarray:
+    return operand.start + np.arange(integral.rule.count)[:, None] * (operand.length > 1)
 
 
 def _shifted(matrix: sparse.csr_array, offset: int) -> sparse.csr_array:
