@@ -86,6 +86,8 @@ def test_a_wrong_encoding_is_named(read):
             (f"t;u\n{cell};1", HOURS, {}, 40.5)
             for cell in ["PT40H30M00S", "P1DT16H30M", "1 days 16:30:00", "1 day, 16:30:00"]
         ),
+        ("t,u\nUTC+1,-\n2025-05-01 12:00,1", IN_UTC, {}, 11),
+        ("Date Time u\n2025-05-01 10:00:00 1", HOURS, {"columns": {"t": ["Date", "Time"]}}, 10),
         ("t u\n5/13/2025 2:00 PM 1", HOURS, {}, 302),
         ("Date,Time,ms,u\n2025/05/01,10:00:00,900,1", HOURS, {"columns": {"t": ["Date", "Time"]}}, 10.00025),
         (
@@ -125,6 +127,12 @@ def test_netcdf_zones_and_calendars(netcdf_times):
         netcdf_times("hours since 2025-05-01 00:00:00 -06:00")
     with pytest.raises(InputError, match="'months since 2025-05-01', and not in days"):
         netcdf_times("months since 2025-05-01")
+
+
+def test_dates_that_xarray_has_decoded_in_another_calendar():
+    days = xr.date_range("2025-05-30", periods=2, calendar="360_day", use_cftime=True)
+    table = xr.DataArray([5, 6], {"t": days}, name="u")
+    assert rows(Problem(fields=["u"], domain=HOURS, data=[table]).statement) == [[29 * 24, 5], [30 * 24, 6]]
 
 
 def save_hdf5_mat(path, arrays):
@@ -177,7 +185,12 @@ def test_polars_frames():
 
     times = polars.Series(np.array(["2025-05-01T12"] * 3, "M8[ns]")).dt.replace_time_zone("Europe/Paris")
     frame = polars.DataFrame(
-        {"t": times, "u": [5, None, 6], "sensor": polars.Series(["a", "b", None], dtype=polars.Categorical)}
+        {
+            "t": times,
+            "u": [5, None, 6],
+            "unused": [None] * 3,
+            "sensor": polars.Series(["a", "b", None], dtype=polars.Categorical),
+        }
     )
     statement = Problem(fields=["u"], domain=IN_UTC, data=[frame]).statement
     assert (rows(statement), statement.tables[0].sensor.tolist()) == ([[10, 5], [10, 6]], ["a", ""])

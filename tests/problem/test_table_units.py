@@ -35,13 +35,26 @@ def first_value(read):
 @pytest.mark.parametrize(
     ("header", "unit", "expected"),
     [
-        *((each, "m", 0.5) for each in ["h / cm", "h/cm", "level in cm", "Level, cm", "h (cm) @ well 3", "h[CM]"]),
+        *(
+            (each, "m", 0.5)
+            for each in [
+                "h / cm",
+                "h/cm",
+                "level in cm",
+                "Level, cm",
+                "h (cm) @ well 3",
+                "h[CM]",
+                "h (in cm)",
+                "h (cm, mean)",
+            ]
+        ),
         *((each, "degC", 10) for each in ["Temp, °F", "Temp °F", "T (F)", "Temp, °F (S/N: 1, 2)", "Temp deg F"]),
         ("T [deg K]", "degC", -223.15),
         ("Q / m3/h", "m^3/s", 50 / 3600),
         ("Flow L/min", "m^3/s", 0.05 / 60),
         ("k in W/(m K)", "W/(cm K)", 0.5),
         ("h / 10^-3 m", "m", 0.05),
+        ("RH, % (S/N: 1, 2)", "1", 0.5),
         ("moisture, %", "1", 0.5),
         *((each, "m", 50) for each in ["h (m a.s.l.)", "h_m", "head_in_well", "Level, A", "h_min", "x_rod", "h_obs"]),
         *((each, "degC", 50) for each in ["T_in", "T_10_cm", "T_day", "TS_3_1_1", "T at 10 cm", "C1"]),
@@ -79,6 +92,8 @@ def test_a_name_that_may_hold_another_unit_stops(first_value, header, unit, sugg
         "% Length unit;cm\n% t;h",
         "# t in s, h in cm\nt;h",
         "# t (s), h (cm)\nt;h",
+        "# Units: t in s, h in cm\nt;h",
+        '# h_unit = "cm"\nt;h',
         "# h: water level [cm]\nt;h",
         "#  17  0065  Gage height, cm (mean)\nt;17_0065",
     ],
@@ -89,7 +104,14 @@ def test_units_above_and_under_the_header(first_value, top):
 
 @pytest.mark.parametrize(
     "top",
-    ["Well depth (ft): 12\nt;h", "Offset: 3 cm\nt;h", "# h: in situ level\nt;h", "t;h\n5s;14n"],
+    [
+        "Well depth (ft): 12\nt;h",
+        "Offset: 3 cm\nt;h",
+        "sep=;\nt;h",
+        "t;h\n[s];-",
+        "# h: in situ level\nt;h",
+        "t;h\n5s;14n",
+    ],
 )
 def test_what_is_no_unit_of_the_column(first_value, top):
     assert first_value(top) == 50
@@ -103,6 +125,8 @@ def test_what_is_no_unit_of_the_column(first_value, top):
         ("t;h [mm]\ns;cm", "the header gives the unit mm, but line 2 gives cm"),
         ("t;h\ns;[furlang]", "did you mean 'furlong'"),
         ("t;h\ns;0.1 m", "not a unit"),
+        ("# h measured in centimetres above datum\nt;h", "may give the unit centimetres"),
+        ("t;p (kPa) @ 2", "units do not match"),
         ("t;h / kPa", "units do not match"),
         ("t;h (m x 100)", "not a unit"),
         ("h\nUNIT: kPa\nt;h", "units do not match"),
@@ -137,8 +161,8 @@ def test_an_export_with_a_commented_header_between_blanks(read):
 
 
 def test_a_row_of_units_above_the_table(read):
-    content = "Channels\t2\nY_Unit_Label\tmV\tkPa\nX_Value\ta\tb\n0\t1500\t7\n"
-    statement = read(content, domain=SECONDS, fields={"u": "V"}, columns={"t": 1, "value": "a"})
+    content = "Samples\t1\t1\t\nY_Unit_Label\tmV\tkPa\t\nX_Value\ta\tb\tComment\n0\t1500\t7\n"
+    statement = read(content, domain=SECONDS, fields={"u": "V"}, columns={"t": "X_Value", "value": "a"})
     assert values_in(statement, "V") == [1.5]
 
 

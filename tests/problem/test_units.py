@@ -156,6 +156,7 @@ def test_the_posterior_does_not_depend_on_the_units(model):
         ("kg.m-2.s-1|kg m**-2 s**-1|kg·m⁻²·s⁻¹", "g/m^2/s", 1000),
         ("Percent|1e-2|10^-2|pct", "1", 0.01),
         ("1e-3 m|10**-3 Meters|1E-03 metres", "mm", 1),
+        ("delta_degree_Fahrenheit|degree_Rankine", "K", 5 / 9),
         ("mH2O", "Pa", 9806.65),
     ],
 )

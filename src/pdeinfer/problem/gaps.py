@@ -28,7 +28,7 @@ def _is_code(value: float) -> bool:
     digits = f"{abs(value):.6e}"[:8].replace(".", "")
     nines = re.fullmatch(r"999+(25)?0*" if value % 1 else r"\d?999+0*", digits) and abs(value) > 9
     integer_ends = {2**bits - less for bits in (15, 16, 31, 32) for less in (0, 1, 2)}
-    return bool(nines or re.fullmatch(r"(\d)\1{2,}", f"{abs(value):.15g}")) or abs(value) in integer_ends
+    return bool(nines or re.fullmatch(r"-(\d)\1{2,}|(\d)\2{3,}", f"{value:.15g}")) or abs(value) in integer_ends
 
 
 def _is_mark(value: float, rest: np.ndarray, numbers: np.ndarray, measured: bool) -> bool:

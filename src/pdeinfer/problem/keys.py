@@ -162,8 +162,8 @@ class SourceKeys(Section):
 
 
 def is_frame(value: Any) -> bool:
-    """Whether it is a frame of pandas, Polars or Arrow, or an xarray object."""
-    return hasattr(type(value), "coords") or (hasattr(value, "columns") and hasattr(value, "__arrow_c_stream__"))
+    """Whether it is a frame of pandas or Polars, or an xarray object."""
+    return hasattr(type(value), "coords") or (hasattr(type(value), "columns") and hasattr(type(value), "shape"))
 
 
 class InputKeys(SourceKeys):

@@ -25,7 +25,8 @@ _SPELLINGS: tuple[tuple[str, Any], ...] = (  # those of UDUNITS and of people, a
     (r"^(?:1[eE]|10\^)\+?(-?)0*(\d\d?)(?![\d.])", r"ten^\1\2"),
     (r"(?<=[^\W\d])\.(?=\s|/|$)", ""),  # min.
     (r"([^\W\d](?:\^?-?\d)?)\.(?=[^\W\d])", r"\1*"),  # kg.m-2.s-1
-    (r"[A-Z][A-Za-z]{3,}", lambda word: _as_known(word[0])),  # Percent
+    (r"\b[A-Z][A-Za-z]{3,}(?![^\W\d]|\d[^\W\d])", lambda word: _as_known(word[0])),  # Percent
+    (r"(?<=[a-z]) (?=H2O|Hg)", ""),
     (r"^/", "1/"),
     (r"(?<=[^\W\d])(-?\d+)(?![\w.])", r"^\1"),
 )
@@ -63,7 +64,7 @@ class Unit:
     @property
     def is_everyday(self) -> bool:
         """Whether it is made of units in common use. Pint also knows the rod, the hand and the point."""
-        return all(_EVERYDAY.fullmatch(name) for name, _ in self.powers)
+        return bool(self.powers) and all(_EVERYDAY.fullmatch(name) for name, _ in self.powers)
 
     def measures_like(self, other: "Unit") -> bool:
         """Whether the two have the same dimensions."""
@@ -197,7 +198,7 @@ def _unit_or_none(text: str) -> Unit | None:
 def everyday_unit(text: str) -> Unit | None:
     """The unit in common use that `text` is, if any. A lone C or F is a temperature."""
     unit = _unit_or_none(_CASES[text.lower()] if text in ("C", "F") else text)
-    return unit if unit and unit.powers and unit.is_everyday else None
+    return unit if unit and unit.is_everyday else None
 
 
 def fitting_unit(text: str, needed: Unit | None) -> Unit | None:
@@ -224,7 +225,7 @@ def units_in_name(name: str, needed: Unit) -> list[Unit]:
                 texts += [f"{part[0][:cut]}/{part[0][cut:]}" for cut in (1, 2) if start and needed.dimensions[1:]]
             if (start == 0 and len(re.sub(r"\d", "", part[0])) < 2) or (part == ["in"] and end < len(words)):
                 texts = [text for text in texts if text.split("/")[0].split(" ")[0] != part[0]]
-    units = [unit for text in texts if (unit := fitting_unit(text, needed)) and unit.powers and unit.is_everyday]
+    units = [unit for text in texts if (unit := fitting_unit(text, needed)) and unit.is_everyday]
     if needed.dimensions and words[1:] and words[-1] not in ("in", "bar") and not words[-2].isdigit():
         last = everyday_unit(words[-1]) if len(words[-1]) > 1 else None
         units += [last] if last and last.dimensions and not last.measures_like(parse_unit("s")) else []
@@ -232,7 +233,7 @@ def units_in_name(name: str, needed: Unit) -> list[Unit]:
 
 
 def _parse(text: str) -> Unit:
-    if text in ("", "1", "-", "dimensionless"):
+    if text in ("", "1", "-", "dimensionless", "unitless"):
         return PURE
     powers = _pint_powers(text)
     if any(_registry()._units[name].is_logarithmic for name, _ in powers):

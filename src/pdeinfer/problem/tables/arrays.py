@@ -21,15 +21,15 @@ _MATLAB_NUMBERS = ("double", "single", "int", "uint", "logical")
 
 
 def in_memory(table: Any, wanted: Wanted) -> Sheet:
-    """The table in a pandas, Polars or Arrow frame, an xarray object, or a list of values for each header."""
+    """The table in a pandas or Polars frame, an xarray object, or a list of values for each header."""
     if hasattr(table, "coords"):
         return _dataset(table if hasattr(table, "data_vars") else table.to_dataset(name=table.name or "value"), wanted)
     if hasattr(table, "iloc") and hasattr(table, "columns"):
         indexed = any(name is not None and name not in table.columns for name in table.index.names)
         frame = table.reset_index() if indexed else table
         return _named(frame.columns, lambda index: frame.iloc[:, index], wanted)
-    if hasattr(table, "columns") and hasattr(table, "__arrow_c_stream__"):
-        return _arrow(table, wanted)
+    if hasattr(table, "get_columns"):
+        return _named(table.columns, lambda index: table.to_series(index).to_list(), wanted)
     if not isinstance(table, Mapping) or not table:
         raise InputError("table must be a DataFrame, an xarray Dataset, or a list of values for each header")
     return _named(list(table), list(table.values()).__getitem__, wanted)
@@ -43,11 +43,21 @@ def read_netcdf(content: bytes, keys: SourceKeys, wanted: Wanted) -> Sheet:
 
 def read_parquet(content: bytes, keys: SourceKeys, wanted: Wanted) -> Sheet:
     """The columns of a Parquet file."""
-    import arro3.io
+    from arro3.core import DataType
+    from arro3.io import read_parquet as read_batches
 
     if not content[:4] == content[-4:] == b"PAR1":  # on which arro3 would print a panic
         raise InputError("this is no Parquet file, or it is cut short")
-    return _arrow(arro3.io.read_parquet(content, batch_size=2**14), wanted)
+    reader = read_batches(content, batch_size=2**14)
+    names, count = reader.schema.names, 0
+    parts: dict[int, list[np.ndarray]] = {index: [] for index in wanted.indices(list(map(header_text, names)))}
+    for batch in reader:
+        limits.require(count := count + batch.num_rows, limits.ROWS, "rows")
+        for index, own in parts.items():
+            column = batch.column(index)
+            kind = float if DataType.is_floating(column.type) or DataType.is_integer(column.type) else object
+            own.append(np.fromiter((np.nan if each is None else each for each in column.to_pylist()), kind))
+    return _named(names, lambda index: np.concatenate(parts[index] or [np.zeros(0)]), wanted)
 
 
 def read_numpy(content: bytes, keys: SourceKeys, wanted: Wanted) -> Sheet:
@@ -114,21 +124,6 @@ def _dataset(dataset: Any, wanted: Wanted) -> Sheet:
     return _named(names, lambda index: used[index].set_dims(sizes).stack({" row": list(sizes)}), wanted)
 
 
-def _arrow(stream: Any, wanted: Wanted) -> Sheet:
-    from arro3.core import DataType, RecordBatchReader
-
-    reader = RecordBatchReader.from_arrow(stream)
-    names, count = reader.schema.names, 0
-    parts: dict[int, list[np.ndarray]] = {index: [] for index in wanted.indices(list(map(header_text, names)))}
-    for batch in reader:
-        limits.require(count := count + batch.num_rows, limits.ROWS, "rows")
-        for index, own in parts.items():
-            column = batch.column(index)
-            kind = float if DataType.is_floating(column.type) or DataType.is_integer(column.type) else object
-            own.append(np.fromiter((np.nan if each is None else each for each in column.to_pylist()), kind))
-    return _named(names, lambda index: np.concatenate(parts[index] or [np.zeros(0)]), wanted)
-
-
 def _named(names: Sequence[Any], column: Callable[[int], Any], wanted: Wanted) -> Sheet:
     sheet = Sheet(list(map(header_text, names)))
     for index in wanted.indices(sheet.headers):
@@ -138,7 +133,10 @@ def _named(names: Sequence[Any], column: Callable[[int], Any], wanted: Wanted) -
         for holder in (getattr(values, "dtype", None), hasattr(values, "dims") and values.data, values):
             if hasattr(units := getattr(holder, "units", None), "dimensionality"):  # Pint's, also in pandas or xarray
                 sheet.attributes[index]["units"] = f"{units:D}"
-        sheet.cells[index] = _cells(values, sheet.headers[index])
+        sheet.cells[index] = cells = _cells(values, sheet.headers[index])
+        if len(cells) and hasattr(cells[0], "calendar"):  # as xarray decodes the dates of other calendars
+            sheet.attributes[index] = {"units": f"seconds since {cells[0]}", "calendar": cells[0].calendar}
+            sheet.cells[index] = np.array([(cell - cells[0]).total_seconds() for cell in cells])
     lengths = [len(cells) for cells in sheet.cells.values()] or [1]
     if len(set(lengths)) > 1:
         raise InputError(f"the columns differ in length: {', '.join(map(str, lengths))}")

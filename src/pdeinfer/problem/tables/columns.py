@@ -4,6 +4,7 @@ import operator
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -154,7 +155,7 @@ class Columns:
 
     def _seconds(self, column: int, axis: Axis) -> np.ndarray:
         parts, pattern = self.time_parts.get(column, []), self.keys.date_format
-        clock = parts.copy().pop() if len(parts) == 1 and time_of_day(self._first(parts[0])) is not None else None
+        clock = parts[0] if len(parts) == 1 and time_of_day(self._first(parts[0])) is not None else None
         cells = self._cells(column)
         if parts and clock is None:
             cells = [
@@ -170,7 +171,9 @@ class Columns:
                 if clock is not None:
                     moments = [moment.replace(hour=0, minute=0, second=0, microsecond=0) for moment in moments]
                 start = _start(axis, moments[0])
-                zone = start.tzinfo and dates.zone_in(" ".join(self.sheet.headers[each] for each in (column, *parts)))
+                labels = [self.sheet.headers, *(cells for _, cells in self.sheet.under)]
+                texts = (text for row in labels for each in (column, *parts) for text in row[each : each + 1])
+                zone = start.tzinfo and dates.zone_in(" ".join(texts))
                 seconds[filled] = [seconds_between(start, each.replace(tzinfo=each.tzinfo or zone)) for each in moments]
         if clock is not None and precedes_milliseconds(clock, self.sheet.headers):
             seconds += self.numbers(clock + 1) / 1000
@@ -266,8 +269,6 @@ def _equal(numbers: np.ndarray, value: float, tolerance: float = 1e-12) -> np.nd
 
 
 def _among(numbers: np.ndarray, values: list[float]) -> np.ndarray:
-    """Which numbers equal one of the values, to the ten digits that a message shows."""
-    return np.any(
-        [np.zeros(len(numbers)), *(_equal(numbers, each, 1e-9 if abs(each) < 1e15 else 1e-5) for each in values)],
-        axis=0,
-    )
+    """Which numbers equal one of the values, to the ten digits that a message shows, or five of a fill value."""
+    hits = (_equal(numbers, value, 1e-9 if abs(value) < 1e15 else 1e-5) for value in values)
+    return reduce(operator.or_, hits, np.zeros(len(numbers), bool))

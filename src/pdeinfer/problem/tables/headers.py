@@ -49,11 +49,11 @@ def find(name: Name, headers: Sequence[str]) -> int | None:
     for fold, stem in product(folds, range(3)):
         wanted = fold(header_text(name))
         found = [index for index, header in enumerate(headers) if fold(stems(header)[stem]) == wanted]
-        if len(found) > 1:
+        if len(found) > 1 and stem < 2:
             raise InputError(
                 f"the columns {listing(index + 1 for index in found)} all fit the header {shorten(name)}; "
                 "give the number of the one that is meant"
             )
-        if found:
+        if len(found) == 1:
             return found[0]
     return None

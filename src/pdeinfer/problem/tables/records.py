@@ -15,7 +15,7 @@ from pdeinfer.problem.statement import Axis
 from pdeinfer.problem.tables.columns import Columns, has_label, time_value
 from pdeinfer.problem.tables.formats import read_sheet
 from pdeinfer.problem.tables.headers import Name, find, header_text, stems
-from pdeinfer.problem.tables.sheet import Wanted
+from pdeinfer.problem.tables.sheet import Sheet, Wanted
 from pdeinfer.problem.units import PURE, Unit, magnitude, parse_unit
 
 _LIKE_SD = re.compile(r"(?i)sigma|std(ev|dev|err)?|se|err(or)?|noise|uncertainty|\w+_sd|sd_\w+")
@@ -59,6 +59,17 @@ def _wanted(keys: SourceKeys, request: Request, roles: Sequence[str]) -> Wanted:
     labels += [int(name) for name in labels if str(name).isdecimal() and 0 < int(name) < 100_000]
     sensor = names.pop("sensor", [])
     return Wanted([name for each in names.values() for name in each], [*sensor, *labels])
+
+
+def _refuse_summary(sheet: Sheet, lines: np.ndarray, table: np.ndarray) -> None:
+    """A last row with a label of its own and the sum or the mean of those above is hardly a measurement."""
+    for row in np.flatnonzero(np.isin(lines, list(sheet.last_labels)) & (np.arange(len(lines)) > 2)):
+        spread = np.std(table[:row] - table[0], axis=0)
+        tolerance = spread * (0.05 if np.count_nonzero(spread) > 1 else 0.005)
+        alike = [np.abs(summary(table[:row], axis=0) - table[row]) <= tolerance for summary in (np.sum, np.mean)]
+        if spread[-1] and (alike[0] | alike[1] | (spread == 0)).all():
+            advice = f"write skip = [{sheet.last_labels[lines[row]]!r}] to leave it out, or skip = [] to keep it"
+            raise InputError(f"{sheet.line_word} {lines[row]} is the sum or mean of those above; {advice}")
 
 
 class _Records:
@@ -184,23 +195,11 @@ class _Records:
             raise InputError("no row is complete: each lacks a value or a coordinate")
         records = {name: np.broadcast_to(part, kept.shape)[kept] for name, part in parts.items()}
         records["points"] = np.array([each[kept] for each in coordinates]).reshape(-1, kept.sum()).T.copy()
-        self._refuse_summary(records)
+        if self.keys.skip is None:
+            rows = slice(kept[0].sum())  # those of the first value column
+            _refuse_summary(sheet, records["lines"][rows], np.column_stack([records["points"], records["value"]])[rows])
         gaps = np.broadcast_to(parts["lines"], kept.shape)[chosen & ~kept]
         return records | self._account(gaps)
-
-    def _refuse_summary(self, records: Arrays) -> None:
-        """A last row with a label of its own and the sum or the mean of those above is hardly a measurement."""
-        table = np.column_stack([records["points"], records["value"]])[: len(records["lines"]) // self.count]
-        for line, label in self.columns.sheet.last_labels.items() if self.keys.skip is None else ():
-            for row in np.flatnonzero(records["lines"][: len(table)] == line):
-                above, spread = table[:row], np.std(table[: row + 1 if row < 3 else row], axis=0)
-                tolerance = spread * (0.05 if np.count_nonzero(spread) > 1 else 0.005)
-                alike = [np.abs(each(above, axis=0) - table[row]) <= tolerance for each in (np.sum, np.mean) if row > 2]
-                if alike and spread[-1] and (np.any(alike, axis=0) | (spread == 0)).all():
-                    advice = f"write skip = [{label!r}] to leave it out, or skip = [] if it is a measurement"
-                    raise InputError(
-                        f"{self.columns.sheet.line_word} {line} is the sum or mean of those above; {advice}"
-                    )
 
     def _account(self, gaps: np.ndarray) -> Arrays:
         sheet, notes = self.columns.sheet, list(self.columns.sheet.notes)

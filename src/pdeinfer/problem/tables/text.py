@@ -15,8 +15,9 @@ from pdeinfer.problem.tables.headers import COMMENT_MARK
 from pdeinfer.problem.tables.numbers import is_datum
 from pdeinfer.problem.tables.sheet import HEAD, Row, Sheet, Wanted, from_rows, is_comment, names_found
 
-_WIDE = "  "  # blanks again, but it takes two of them to separate headers
-_SEPARATORS = ("\t", ";", "|", ",", " ", _WIDE)
+# Blanks separate in three ways: as _CELL says; only two at a time between headers; or also between a date and its time.
+_BLANK, _WIDE, _EVERY = " ", " wide", " every"
+_SEPARATORS = ("\t", ";", "|", ",", _BLANK, _WIDE, _EVERY)
 _TWO_NUMBERS = re.compile(r"\d[\t;|, ]|[\t;|, ]\d")
 _UNIT = r"\[[^\]]{0,80}\]|\([^)]{0,80}\)"
 # Between blanks, a time belongs to the date before it, and a unit to the header before it.
@@ -28,11 +29,12 @@ def read_text(content: bytes, keys: SourceKeys, wanted: Wanted) -> Sheet:
     """The table in a text file."""
     limits.require(max(content.count(b"\n"), content.count(b"\r")) - HEAD, limits.ROWS, "rows")
     text = decode(content, keys.encoding).removesuffix("\x1a")
-    separator = keys.separator or max(_SEPARATORS, key=lambda each: _fitness(text[:200_000], each, wanted))
+    choices = [each for each in _SEPARATORS if keys.separator in (None, each[0])] or [keys.separator or ""]
+    separator = max(choices, key=lambda each: _fitness(text[:200_000], each, wanted))
     sheet = from_rows(_split(text, separator), wanted, keys.skip or (), "line", aligned=" " not in separator)
     if (
         sheet.decimal is None
-        and separator in ",  "
+        and separator[0] in ", "
         and not re.search(r'\d,\d*"' if separator == "," else r"\d,\d", text)
     ):
         sheet.decimal = "."
@@ -58,7 +60,8 @@ def _between_blanks(line: str, separator: str) -> list[str]:
     line = re.sub(rf"^({COMMENT_MARK})\s+", "#", line)
     if separator == _WIDE and not re.match(r"[-+.]?\d", line):
         return re.split(r"\s\s+|\t", line)
-    return [quoted or plain for quoted, plain in _CELL.findall(line)]
+    cells = [quoted or plain for quoted, plain in _CELL.findall(line)]
+    return [part for cell in cells for part in re.split(r"(?<=\d)\s+(?=\d+:)", cell)] if separator == _EVERY else cells
 
 
 def _swallows_rows(cells: list[str], separator: str) -> bool:
@@ -75,11 +78,15 @@ def _fitness(text: str, separator: str, wanted: Wanted) -> tuple[float, ...]:
         return (-1,)
     if not rows:
         return (-1,)
-    body = [cells for cells in rows[-60:] if not is_comment(cells) and re.search(r"\d", "".join(cells))] or rows
+    names = [names_found(cells, wanted) for cells in rows]
+    below = rows[names.index(max(names)) :][-60:]
+    body = [cells for cells in below if not is_comment(cells) and re.search(r"\d", "".join(cells))] or rows
     width, count = Counter(len(cells) for cells in reversed(body)).most_common(1)[0]
     numeric = any(is_datum(cell) for cells in body for cell in cells[:50])
+    lengths = (width, width + (" " not in separator))  # a last column may be empty throughout
     found, fits = max(
-        (names_found(cells, wanted), len(cells) == width and not any(map(is_datum, cells[:50]))) for cells in rows
+        (count, len(cells) in lengths and not any(map(is_datum, cells[:50])))
+        for count, cells in zip(names, rows, strict=True)
     )
     whole = [is_datum(cell) or not _TWO_NUMBERS.search(cell) for cells in body for cell in cells[:50]]
     needed = max((name for name in wanted.all if isinstance(name, int)), default=0)
