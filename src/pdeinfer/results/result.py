@@ -31,11 +31,13 @@ if TYPE_CHECKING:
     from pdeinfer.results.predict.prediction import Predictions
     from pdeinfer.results.report.figures import Plot
 
-TREE, REPORT, SUMMARY = "posterior.nc", "report.html", "summary.json"
+TREE = "posterior.nc"
+REPORT = "report.html"
+SUMMARY = "summary.json"
 
 
 class Result:
-    """Made by `pdeinfer.infer`, or read back by `pdeinfer.load_result`."""
+    """The draws of a run with their checks, made by `pdeinfer.infer` or read back by `pdeinfer.load_result`."""
 
     def __init__(self, tree: xr.DataTree) -> None:
         self.tree = tree
@@ -74,16 +76,19 @@ class Result:
 
     @property
     def interrupted(self) -> bool:
+        """Whether Ctrl-C ended the run."""
         return self._record["interrupted"]
 
     @property
     def checks(self) -> list[Check]:
+        """The checks behind the verdicts, and the notes."""
         from pdeinfer.posterior.checks import Check
 
         return [Check(**check) for check in self._record["checks"]]
 
     @cached_property
     def problem(self) -> Problem:
+        """The problem with its tables, as it was run."""
         from pdeinfer.problem.problem import Problem
 
         stored = self.tree["problem_state"].dataset
@@ -135,14 +140,31 @@ class Result:
         draws: int | None = None,
         **coordinates: Any,
     ) -> xr.DataArray:
-        """Draws (chain, draw, ...) of any expression at new points, also under changed `constants`.
+        """Return draws (chain, draw, ...) of any expression at new points.
 
-        Lists of coordinates go together point by point, or in every combination if `grid` is true. A coordinate that
-        is left out runs over the output grid. `on` names a side, for `dn`.
+        Args:
+            expression: in any of the problem's names.
+            constants: other values of constants, as numbers or quantities.
+            unit: of the answer.
+            on: the name of a side, on which `dn` may be used.
+            grid: whether lists of coordinates are taken in every combination, and not point by point.
+            draws: how many of the stored draws to use.
+            **coordinates: numbers, quantities, dates or lists of them. One that is left out runs over the output grid.
         """
         from pdeinfer.results.predict.points import at_points
 
-        return at_points(self, expression, coordinates, constants or {}, unit, on, grid, draws)
+        return at_points(
+            self.problem,
+            self.posterior,
+            self.latents,
+            expression,
+            coordinates,
+            constants=constants or {},
+            unit=unit,
+            on=on,
+            grid=grid,
+            draws=draws,
+        )
 
     def ask(
         self,
@@ -151,16 +173,23 @@ class Result:
         constants: Mapping[str, Any] | None = None,
         draws: int | None = None,
     ) -> Predictions:
-        """Answer questions written as in [predict]; by default, the problem's own. `constants` change for them all."""
+        """Answer questions from the stored draws.
+
+        Args:
+            questions: by name, written as in [predict]; by default, the problem's own.
+            constants: other values of constants, for all the questions.
+            draws: how many of the stored draws to use.
+        """
         from pdeinfer.results.predict.prediction import ask
 
-        return ask(self, questions, constants or {}, draws)
+        return ask(self.problem, self.posterior, self.latents, questions, constants or {}, draws)
 
     def plot(self, what: str | Sequence[str] | None = None) -> Plot:
-        """A Matplotlib figure: every field with its band and the data, or only those named.
+        """Return a Matplotlib figure; by default, of every field with its band and the data.
 
-        `what` may also be "unknowns", "pairs", "traces", "fits", "residuals" or "prior"; for the mantle, "flow" or
-        "plates" too.
+        Args:
+            what: names of fields or of unknowns, or one of "unknowns", "pairs", "traces", "fits", "residuals" and
+                "prior"; for the mantle, "flow" and "plates" too.
         """
         from pdeinfer.results.report.plots import plot
 
@@ -170,7 +199,7 @@ class Result:
         """The text of report.html."""
         from pdeinfer.results.report.document import page
 
-        return page(self)
+        return page(self.tree, self._record, self.problem)
 
     def save(self, directory: str | os.PathLike[str]) -> list[Path]:
         """Write posterior.nc, report.html and summary.json: all of them or none.
@@ -218,9 +247,11 @@ class Result:
 
 
 def load_result(path: str | os.PathLike[str], function: Callable[..., Any] | None = None) -> Result:
-    """Read a result from its folder, or from its posterior.nc. It needs none of the problem's files.
+    """Read a saved result. It needs none of the problem's files.
 
-    A file cannot hold code, so to predict with an external model that was a Python callable, give it as `function`.
+    Args:
+        path: its folder, or its posterior.nc.
+        function: to predict with an external model that was a Python callable, that callable. No file holds code.
     """
     file = Path(path) / TREE if Path(path).is_dir() else Path(path)
     if not file.is_file():

@@ -18,7 +18,7 @@ type Record = dict[str, Any]  # the content of summary.json
 
 
 def figures_of(values: np.ndarray) -> dict[str, float | None]:
-    """A single draw has no spread."""
+    """Return the mean, sd, median and 95% interval. A single draw has no spread."""
     values = np.ravel(values).astype(float)
     if values.size < 2:
         return dict.fromkeys(FIGURES) | dict.fromkeys(("mean", "median"), plain(values[0]) if values.size else None)
@@ -38,12 +38,13 @@ def plain(value: Any) -> Any:
 
 
 def is_trusted(checks: Iterable["Check"]) -> bool:
+    """Return whether some checks decide on trust, and all of them passed."""
     deciding = [check.passed for check in checks if check.verdict == "trusted"]
     return bool(deciding) and all(deciding)
 
 
 def is_adequate(checks: Iterable["Check"], validated: bool) -> bool | None:
-    """The data that were fitted can refute a model, but only other data can confirm it."""
+    """Return the verdict on the model. Fitted data can refute it, but only held-out data can confirm it."""
     deciding = [check.passed for check in checks if check.verdict == "adequate"]
     if not all(deciding):
         return False
@@ -57,10 +58,12 @@ def draws_are(record: Record) -> str:
 
 
 def failed_checks(record: Record, verdict: str) -> list[Record]:
+    """Return the failed checks among those that decide this verdict."""
     return [check for check in record["checks"] if check["verdict"] == verdict and not check["passed"]]
 
 
 def trust_in_words(record: Record) -> str:
+    """Return what the verdict `trusted` means for this run."""
     if record["trusted"]:
         return "the draws represent the stated model's posterior"
     if record["engine"] in NOT_A_POSTERIOR:
@@ -71,6 +74,7 @@ def trust_in_words(record: Record) -> str:
 
 
 def adequacy_in_words(record: Record) -> str:
+    """Return what the verdict `adequate` means for this run."""
     if record["adequate"]:
         return "the model fits the data and predicts the rows that were held out"
     if record["adequate"] is False:
@@ -81,6 +85,7 @@ def adequacy_in_words(record: Record) -> str:
 
 
 def answer(verdict: bool | None) -> str:
+    """Return a verdict as a word."""
     return {True: "yes", False: "no", None: "undecided"}[verdict]
 
 
@@ -104,7 +109,7 @@ def estimate_cells(figures: Record) -> list[str]:
 
 
 def unknowns_table(record: Record) -> list[list[str]]:
-    """Rows of text, the first being the header."""
+    """Return the unknowns' figures as rows of text, the first being the header."""
     rows = [["unknown", "mean", "sd", "median", "95% interval", "unit", "ESS", "R-hat"]]
     for name, figures in record["unknowns"].items():
         ess, rhat = figures["ess"], figures["rhat"]
@@ -130,6 +135,7 @@ def prediction_tables(predictions: Mapping[str, list[Record]]) -> list[list[list
 
 
 def validation_table(record: Record) -> list[list[str]]:
+    """Return each table's predictive scores as rows of text."""
     rows = [["table", "rows", "rms error", "expected", "unit", "in 95%", "lag-1"]]
     for score in record["validation"]:
         errors = [rounded(score[key], score[key]) for key in ("rms_error", "predicted_error")]
@@ -140,5 +146,6 @@ def validation_table(record: Record) -> list[list[str]]:
 
 
 def without_empty_columns(rows: list[list[str]]) -> list[list[str]]:
+    """Return `rows` without the columns that hold only a header."""
     columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
     return [list(row) for row in zip(*columns, strict=True)]

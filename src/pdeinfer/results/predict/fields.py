@@ -31,9 +31,11 @@ class Output:
 
     @property
     def most_draws(self) -> int:
+        """The number of draws that a result has room for."""
         return MOST_BYTES // (4 * len(self.components) * math.prod(self.shape))
 
     def observables(self) -> list[Observable]:
+        """Return each component on this output's own grid."""
         points = grid_points({axis: at if axis in self.axes else at[:1] for axis, at in self.grid.items()})
         return [Observable(component.expression, points) for component in self.components]
 
@@ -43,11 +45,12 @@ class Output:
         return whole[(..., *(slice(None) if axis in self.axes else 0 for axis in self.grid))]
 
     def variable(self, values: Sequence[np.ndarray], chains: int, along: str) -> xr.Variable:
-        """`values` holds each component's draws, chain after chain."""
+        """Return the stored variable of each component's draws, which come chain after chain."""
         single = [np.asarray(part, np.float32 if self.axes else float) for part in values]
         return self.on_its_grid(single, {"chain": chains, along: -1})
 
     def on_its_grid(self, values: Sequence[np.ndarray], leading: Mapping[str, int] | None = None) -> xr.Variable:
+        """Return the variable of each component's values, with these dimensions before the grid's."""
         leading = leading or {}
         shaped = [part.reshape((*leading.values(), *self.shape)) for part in values]
         dimensions, attributes = (*leading, *self.axes), groups.units(self.components[0].unit)
@@ -57,6 +60,7 @@ class Output:
 
 
 def outputs_of(statement: Statement) -> list[Output]:
+    """Return every field, unknown function and defined quantity, with a vector's components together."""
     grid = output_grid(statement)
     by_name: dict[str, list[Quantity]] = {}
     for quantity in outputs(statement):

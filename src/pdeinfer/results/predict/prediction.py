@@ -1,10 +1,8 @@
 """Predictions from stored draws: values at points, integrals, extremes and the chances of passing a threshold."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -15,15 +13,13 @@ from pdeinfer.posterior.checks import Check
 from pdeinfer.posterior.model import Observable
 from pdeinfer.posterior.posterior import Posterior
 from pdeinfer.problem import questions
+from pdeinfer.problem.problem import Problem
 from pdeinfer.problem.questions import Query
 from pdeinfer.results import summary
 from pdeinfer.results.predict.evaluation import SOLVED_DRAWS, needs_model, needs_solves
 from pdeinfer.results.predict.new_sensors import with_model_error
 from pdeinfer.results.predict.reduction import Reduction, reduce_all, refined
 from pdeinfer.results.store import groups
-
-if TYPE_CHECKING:
-    from pdeinfer.results.result import Result
 
 PILOT_DRAWS = 6
 CHEAP_VALUES = 2_000_000  # draws times points
@@ -184,9 +180,13 @@ class Predictions:
 
 
 def ask(
-    result: Result, asked: Mapping[str, Any] | None, constants: Mapping[str, Any], draws: int | None
+    problem: Problem,
+    posterior: Posterior,
+    latents: xr.DataArray,
+    asked: Mapping[str, Any] | None,
+    constants: Mapping[str, Any],
+    draws: int | None,
 ) -> Predictions:
-    problem = result.problem
     stated = questions.own_questions(problem) if asked is None else problem.replace(predict=dict(asked)).predict
     changed = {
         name: each.model_copy(update={"constants": each.constants | dict(constants)}) for name, each in stated.items()
@@ -194,5 +194,5 @@ def ask(
     queries = questions.queries_of(problem, changed)
     if not queries:
         raise InputError("there is nothing to predict: the problem has no [predict] section, and no question was given")
-    batches = batches_of(result.posterior, result.latents, queries, draws)
-    return Predictions(in_order((each for batch in batches for each in batch.answers(result.posterior)), queries))
+    batches = batches_of(posterior, latents, queries, draws)
+    return Predictions(in_order((each for batch in batches for each in batch.answers(posterior)), queries))

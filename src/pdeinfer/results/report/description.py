@@ -17,6 +17,7 @@ NOISE = {"independent": "one unknown level", "correlated": "unknown level, and c
 
 
 def domain_table(statement: Statement) -> Rows:
+    """Return the coordinates with their ranges."""
     rows = [["coordinate", "from", "to", "unit", "kind"]]
     for axis in statement.domain.axes:
         kind = "periodic" if axis.periodic else "axisymmetric" if axis.name == "r" else ""
@@ -27,24 +28,20 @@ def domain_table(statement: Statement) -> Rows:
 
 
 def symbols_table(statement: Statement) -> Rows:
+    """Return the fields, definitions, constants and inputs."""
     rows = [["name", "is", "value", "unit"]]
     rows += [[field.name, "field", "", field.unit or ""] for field in statement.fields]
     rows += [[defined.name, "defined", "", defined.unit or ""] for defined in statement.defined]
     for name, value in statement.constants.items():
         rows.append([name, "constant", f"{value:.8g}", statement.constant_units.get(name) or ""])
     for name, known in statement.inputs.items():
-        rows.append(
-            [
-                name,
-                f"input along {', '.join(known.axes)}",
-                f"{_extent(known.values)}, {known.values.size:,} values",
-                known.unit or "",
-            ]
-        )
+        values = f"{_extent(known.values)}, {known.values.size:,} values"
+        rows.append([name, f"input along {', '.join(known.axes)}", values, known.unit or ""])
     return without_empty_columns(rows)
 
 
 def priors_table(statement: Statement) -> Rows:
+    """Return the unknowns and noise parameters with their priors."""
     rows = [["unknown", "prior", "unit", "function of"]]
     for unknown in (*statement.unknowns, *statement.functions, *noise_unknowns(statement)[0]):
         rows.append([unknown.name, unknown.prior.text, unknown.unit or "", ", ".join(unknown.axes)])
@@ -52,6 +49,7 @@ def priors_table(statement: Statement) -> Rows:
 
 
 def data_table(statement: Statement) -> Rows:
+    """Return the fitted and held-out tables."""
     rows = [["table", "observes", "rows", "use", "where", "values", "unit", "noise"]]
     for use, tables in (("fitted", statement.tables), ("held out", statement.held_out)):
         for table in tables:
@@ -93,12 +91,14 @@ def formulas(problem: Problem) -> list[tuple[str, str]]:
 
 
 def questions_table(queries: list[Query]) -> Rows:
+    """Return what each prediction asks for."""
     return without_empty_columns(
         [["prediction", "asks for", "unit"], *([q.name, in_words(q), q.unit or ""] for q in queries)]
     )
 
 
 def in_words(query: Query) -> str:
+    """Return a question as a phrase."""
     question = query.question
     text = getattr(question, question.reduction)
     words = [text if question.reduction == "value" else f"{question.reduction} of {text}"]
@@ -110,6 +110,7 @@ def in_words(query: Query) -> str:
 
 
 def details_table(details: Mapping[str, Any]) -> Rows:
+    """Return what a model or an engine chose, without a header."""
     return [[name.replace("_", " "), _briefly(value)] for name, value in details.items()]
 
 

@@ -1,20 +1,16 @@
 """report.html, and the part of it that a notebook shows. Jinja escapes every value, and no value is a template."""
 
-from __future__ import annotations
-
 import base64
 from functools import cache
-from typing import TYPE_CHECKING
 
 import jinja2
+import xarray as xr
 
+from pdeinfer.problem.problem import Problem
 from pdeinfer.problem.questions import queries_of
 from pdeinfer.results import summary
 from pdeinfer.results.report import description, plots, typeset
 from pdeinfer.results.store import groups
-
-if TYPE_CHECKING:
-    from pdeinfer.results.result import Result
 
 
 @cache
@@ -31,13 +27,14 @@ def _template(name: str) -> jinja2.Template:
 
 
 def card(record: summary.Record) -> str:
+    """Return the verdicts and tables as a fragment of HTML."""
     return _template("card.html").render(record=record)
 
 
-def page(result: Result) -> str:
-    record, problem = result.to_dict(), result.problem
-    offers = plots.available(result.tree, record)
-    if all(table.attrs["shows"] and len(table.coords) == 1 for table in groups.examined_tables(result.tree)):
+def page(tree: xr.DataTree, record: summary.Record, problem: Problem) -> str:
+    """Return the text of report.html."""
+    offers = plots.available(tree, record)
+    if all(table.attrs["shows"] and len(table.coords) == 1 for table in groups.examined_tables(tree)):
         offers.pop("fits", None)  # the fields' plots show the same
     if not any(check["name"] == "trade-offs" for check in record["checks"]):
         offers.pop("pairs", None)  # slow to draw
@@ -54,5 +51,5 @@ def page(result: Result) -> str:
         queries=queries_of(problem),
         images=images,
         undrawn=undrawn,
-        unplotted=max(len(plots.field_names(result.tree)), len(record["unknowns"])) > plots.MOST_PANELS,
+        unplotted=max(len(plots.field_names(tree)), len(record["unknowns"])) > plots.MOST_PANELS,
     )

@@ -30,6 +30,7 @@ class Plot(Figure):
     """A figure that a notebook shows by itself."""
 
     def svg(self) -> str:
+        """Return the figure as SVG, the same text each time."""
         text = io.StringIO()
         with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "pdeinfer"}):
             self.savefig(text, format="svg", dpi=110, metadata={"Date": None, "Creator": None})
@@ -40,6 +41,8 @@ class Plot(Figure):
 
 
 def styled[**P, R](draw: Callable[P, R]) -> Callable[P, R]:
+    """Make a function draw in the project's style."""
+
     @functools.wraps(draw)
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> R:
         with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
@@ -49,9 +52,10 @@ def styled[**P, R](draw: Callable[P, R]) -> Callable[P, R]:
 
 
 def panels(count: int, columns: int = 2, size: tuple[float, float] = PANEL) -> tuple[Plot, list[Axes]]:
-    """Margins are fixed, because a layout engine draws everything twice."""
+    """Return a figure with a grid of axes. Margins are fixed, because a layout engine draws everything twice."""
     columns = min(columns, count)
-    rows, (width, height) = math.ceil(count / columns), size
+    rows = math.ceil(count / columns)
+    width, height = size
     figure = Plot(figsize=(columns * width, rows * height))
     made = []
     for index in range(count):
@@ -64,7 +68,7 @@ def panels(count: int, columns: int = 2, size: tuple[float, float] = PANEL) -> t
 
 
 def label(axes: Axes, title: str, x: str, y: str) -> None:
-    """Stating where the texts go spares Matplotlib measuring the ticks, which is a third of its time."""
+    """Label the axes. Stating where the texts go spares measuring the ticks, a third of Matplotlib's time."""
     width, height = np.divide(axes.bbox.size, axes.figure.dpi)
     axes.set_title(title if len(title) < 50 else title[:47] + "...", y=1.04)
     axes.set(xlabel=x, ylabel=y)
@@ -73,6 +77,7 @@ def label(axes: Axes, title: str, x: str, y: str) -> None:
 
 
 def with_unit(name: str, unit: str | None) -> str:
+    """Return a label such as `h [m]`."""
     return f"{name} [{unit}]" if unit else name
 
 
@@ -82,8 +87,8 @@ def spans_decades(values: np.ndarray) -> bool:
     return bool(low > 0 and high > 100 * low and middle < 0.15 * high)
 
 
-def use_log_scale(axes: Axes, which: str = "x") -> None:
-    axis = axes.xaxis if which == "x" else axes.yaxis
-    axes.set(**{f"{which}scale": "log"})
-    axis.set_major_formatter("{x:g}")
-    axis.set_minor_locator(matplotlib.ticker.NullLocator())
+def use_log_scale(axes: Axes) -> None:
+    """Make the x axis logarithmic, with plain numbers at its ticks."""
+    axes.set_xscale("log")
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.xaxis.set_minor_locator(matplotlib.ticker.NullLocator())

@@ -12,16 +12,19 @@ MOST_SERIES = 10
 
 @styled
 def plot_fits(tables: list[xr.Dataset]) -> Plot:
+    """Plot each table against its posterior predictive mean and 95% interval."""
     return _predictions(tables, "", "fit")
 
 
 @styled
 def plot_prior_predictive(tables: list[xr.Dataset]) -> Plot:
+    """Plot each table against the prior predictive median and 90% band."""
     return _predictions(tables, "prior_", "prior")
 
 
 @styled
 def plot_residuals(tables: list[xr.Dataset]) -> Plot:
+    """Plot each table's standardised residuals."""
     figure, panels = figures.panels(len(tables), size=(4.6, 2.4))
     for axes, table in zip(panels, tables, strict=True):
         along, series = _series(table)
@@ -56,13 +59,8 @@ def _predictions(tables: list[xr.Dataset], prefix: str, title: str) -> Plot:
             _dots(axes, places[rows], observed[rows], colour if len(series) > 1 else INK)
         if len(series) > 1:
             axes.legend(ncols=1 + len(series) // 5)
-        _finish(
-            axes,
-            table,
-            title,
-            abscissa,
-            with_unit(table.attrs["observe"] if along else "predicted", table.attrs["unit"]),
-        )
+        ordinate = with_unit(table.attrs["observe"] if along else "predicted", table.attrs["unit"])
+        _finish(axes, table, title, abscissa, ordinate)
     return figure
 
 

@@ -17,6 +17,7 @@ PROFILES = 5
 
 @styled
 def plot_fields(tree: xr.DataTree, names: Sequence[str]) -> Plot:
+    """Plot these fields: one panel for a curve, three for a map."""
     fields = [part for name in names for part in groups.components(tree["posterior"].dataset[name])]
     counts = [1 if field.ndim == 3 else 3 for field in fields]
     wide = max(counts) == 3

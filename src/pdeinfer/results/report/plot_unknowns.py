@@ -11,12 +11,13 @@ from pdeinfer.results.store import groups
 
 SIZE = (3.1, 2.4)
 TRACE_DRAWS = 500
-MOST_PAIRED, PAIR_DRAWS = 9, 1000
+MOST_PAIRED = 9
+PAIR_DRAWS = 1000
 
 
 @styled
 def plot_unknowns(tree: xr.DataTree, names: Sequence[str], heading: str) -> Plot:
-    """Each panel is framed on the draws, so a prior far wider than they are shows as a line near zero."""
+    """Plot marginal densities, framed on the draws: a far wider prior shows as a line near zero."""
     figure, panels = figures.panels(len(names), 3, SIZE)
     for axes, name in zip(panels, names, strict=True):
         variable = tree["posterior"].dataset[name]
@@ -55,6 +56,7 @@ def _outline(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 @styled
 def plot_traces(tree: xr.DataTree, names: Sequence[str]) -> Plot:
+    """Plot each unknown along its chains."""
     figure, panels = figures.panels(len(names), 3, SIZE)
     for axes, name in zip(panels, names, strict=True):
         variable = tree["posterior"].dataset[name]
@@ -66,7 +68,7 @@ def plot_traces(tree: xr.DataTree, names: Sequence[str]) -> Plot:
 
 @styled
 def plot_pairs(tree: xr.DataTree, names: Sequence[str]) -> Plot:
-    """Of many unknowns, those that the data narrow most."""
+    """Plot the unknowns in pairs; of many, those that the data narrow most."""
     drawn, prior = (
         {name: tree[group].dataset[name].values.ravel() for name in names} for group in ("posterior", "prior")
     )
@@ -78,18 +80,12 @@ def plot_pairs(tree: xr.DataTree, names: Sequence[str]) -> Plot:
             min(values.min(), prior[name].min()) > 0 and np.divide(*np.quantile(prior[name], [0.99, 0.01])) > 20
         )
         columns[f"log10\n{name}" if logarithmic else name] = np.log10(values) if logarithmic else values
-    labels, side = list(columns), len(columns) - 1
-    figure = Plot(figsize=(1 + max(1.1 * side, 3), 1 + max(1.1 * side, 3)))
-    grid = figure.add_gridspec(
-        side,
-        side,
-        left=1 / figure.get_figwidth(),
-        bottom=0.8 / figure.get_figwidth(),
-        right=0.98,
-        top=0.98,
-        wspace=0.08,
-        hspace=0.08,
-    )
+    labels = list(columns)
+    side = len(labels) - 1
+    inches = 1 + max(1.1 * side, 3)
+    figure = Plot(figsize=(inches, inches))
+    margins = {"left": 1 / inches, "bottom": 0.8 / inches, "right": 0.98, "top": 0.98}
+    grid = figure.add_gridspec(side, side, wspace=0.08, hspace=0.08, **margins)
     for row, column in np.transpose(np.tril_indices(side)).tolist():
         axes = figure.add_subplot(grid[row, column])
         axes.plot(

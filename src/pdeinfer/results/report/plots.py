@@ -18,6 +18,7 @@ MOST_PANELS = 12
 
 
 def field_names(tree: xr.DataTree) -> list[str]:
+    """Return the names of the outputs that vary along a coordinate."""
     variables = tree["posterior"].dataset.data_vars
     return [
         str(name)
@@ -35,10 +36,7 @@ def available(tree: xr.DataTree, record: summary.Record) -> dict[str, Callable[[
     paired = list(record.get("prior_influence", ()))  # the unknowns without the noise, if they have draws enough
     offers = {
         "fields": (fields, partial(plot_fields, tree, fields)),
-        "unknowns": (
-            unknowns,
-            partial(plot_unknowns, tree, unknowns, "dropout" if record["engine"] == "dropout" else "posterior"),
-        ),
+        "unknowns": (unknowns, partial(plot_unknowns, tree, unknowns, _heading(record))),
         "pairs": (paired[1:], partial(plot_pairs, tree, paired)),
         "flow": ("portrait_cells" in state, partial(plot_flow, state)),
         "plates": ("portrait_measured" in state, partial(plot_plates, state)),
@@ -51,6 +49,7 @@ def available(tree: xr.DataTree, record: summary.Record) -> dict[str, Callable[[
 
 
 def plot(tree: xr.DataTree, record: summary.Record, what: str | Sequence[str] | None) -> Plot:
+    """Return the plot of these fields or unknowns, or of this name."""
     offers, fields = available(tree, record), field_names(tree)
     names = [what] if isinstance(what, str) else list(what or list(offers)[:1])
     if names and set(names) <= set(fields):
@@ -58,6 +57,10 @@ def plot(tree: xr.DataTree, record: summary.Record, what: str | Sequence[str] | 
     if len(names) == 1 and names[0] in offers:
         return offers[names[0]]()
     if names and set(names) <= set(record["unknowns"]):
-        return plot_unknowns(tree, names, "dropout" if record["engine"] == "dropout" else "posterior")
+        return plot_unknowns(tree, names, _heading(record))
     choices = ", ".join([*fields, *record["unknowns"], *offers])
     raise InputError(f"cannot plot {what!r}; this result has: {choices}")
+
+
+def _heading(record: summary.Record) -> str:
+    return "dropout" if record["engine"] == "dropout" else "posterior"

@@ -22,7 +22,7 @@ def printable(text: str) -> str:
 
 
 def table(rows: Sequence[Sequence[str]]) -> Table:
-    """`rows[0]` is the header."""
+    """Return a Rich table whose header is `rows[0]`."""
     made = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
     for name, *cells in zip(*rows, strict=True):
         numeric = all(re.fullmatch(r"[-+\d.,e%]*", cell) for cell in cells)
@@ -33,6 +33,7 @@ def table(rows: Sequence[Sequence[str]]) -> Table:
 
 
 def render(record: Record) -> Group:
+    """Return the verdicts, tables and notes of a result."""
     return Group(*_verdicts(record), *_tables(record), *_remarks(record))
 
 
@@ -71,6 +72,7 @@ def _finding(check: Record, indent: int = 2) -> RenderableType:
 
 
 def as_text(renderable: RenderableType) -> str:
+    """Return what a terminal without colours would show."""
     console = Console(file=io.StringIO(), width=100, color_system=None, force_jupyter=False)
     with console.capture() as captured:
         console.print(renderable)

@@ -16,7 +16,7 @@ DERIVATIVES = ("dt", "dx", "dy", "dz", "dr", "dn")
 
 
 def formula(text: str) -> Markup:
-    """`text` must have parsed already, as every expression of a problem has."""
+    """Return the MathML of `text`, which must have parsed already, as every expression of a problem has."""
     return Markup('<math displaystyle="true">{}</math>').format(_set(parse(text)))
 
 

@@ -2,15 +2,12 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from pdeinfer.problem.statement import Statement, Table
-
-if TYPE_CHECKING:
-    from pdeinfer.results.validate.validation import Comparison
 
 
 def spread(length: int, count: int) -> np.ndarray:
@@ -24,14 +21,17 @@ def thinned(shape: Sequence[int], total: int) -> np.ndarray:
 
 
 def component_dimension(name: str) -> str:
+    """Return the name of the dimension along a vector's components."""
     return f"{name}_component"
 
 
 def units(unit: str | None) -> dict[str, str]:
+    """Return the attributes of a variable in this unit."""
     return {"units": unit} if unit else {}
 
 
 def sampled(variables: Mapping[str, Any], chains: int, draws: np.ndarray, **coordinates: Any) -> xr.Dataset:
+    """Return a group over ArviZ's dimensions `chain` and `draw`."""
     return xr.Dataset(variables, {"chain": np.arange(chains), "draw": draws, **coordinates})
 
 
@@ -56,14 +56,17 @@ def components(field: xr.DataArray) -> Iterator[xr.DataArray]:
 
 
 def arrays_of(group: xr.Dataset) -> dict[str, np.ndarray]:
+    """Return the arrays that `arrays_group` was given."""
     return {variable.attrs["name"]: variable.values for variable in group.values()}
 
 
 def table_key(table: Table, held_out: bool) -> str:
+    """Return the name of a table's variables."""
     return table.name + ("_held_out" if held_out else "")
 
 
 def data_groups(statement: Statement) -> dict[str, xr.Dataset]:
+    """Return ArviZ's groups `observed_data` and `constant_data`."""
     observed, constant = {}, {}
     for held_out, tables in ((False, statement.tables), (True, statement.held_out)):
         for table in tables:
@@ -77,30 +80,8 @@ def data_groups(statement: Statement) -> dict[str, xr.Dataset]:
     return {"observed_data": xr.Dataset(observed), "constant_data": xr.Dataset(constant)}
 
 
-def examined_group(statement: Statement, comparison: "Comparison", prior: np.ndarray, shows: str) -> xr.Dataset:
-    """What the plots need of one table. `prior` holds predictions (draw, row); `shows` names the field observed."""
-    table = comparison.table
-    columns = {"observed": table.value, "mean": comparison.mean, "sd": comparison.sd}
-    columns |= zip(("low", "high"), comparison.interval, strict=True)
-    if len(prior) > 1:
-        columns |= zip(
-            ("prior_low", "prior_mean", "prior_high"), np.quantile(prior, [0.05, 0.5, 0.95], axis=0), strict=True
-        )
-    axes = zip(statement.domain.axes, table.points.T, strict=True)
-    return xr.Dataset(
-        {name: ("row", values) for name, values in columns.items()},
-        {axis.name: ("row", values, units(axis.unit)) for axis, values in axes},
-        {
-            "name": table.name,
-            "observe": table.observe,
-            "unit": table.unit or "",
-            "held_out": int(comparison.held_out),
-            "shows": shows,
-        },
-    )
-
-
 def examined_tables(tree: xr.DataTree) -> list[xr.Dataset]:
+    """Return each table with its predictions, as the plots need it."""
     if "fit" not in tree.children:
         return []
     return [tree[f"fit/{number}"].to_dataset() for number in range(len(tree["fit"].children))]

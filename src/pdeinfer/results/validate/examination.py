@@ -13,7 +13,7 @@ from pdeinfer.posterior.outputs import outputs
 from pdeinfer.posterior.posterior import Posterior
 from pdeinfer.problem.measurements import subset
 from pdeinfer.problem.series import series
-from pdeinfer.problem.statement import Table
+from pdeinfer.problem.statement import Statement, Table
 from pdeinfer.results.predict.evaluation import evaluate
 from pdeinfer.results.predict.new_sensors import NewSensors
 from pdeinfer.results.store import groups
@@ -93,7 +93,7 @@ class Examination:
         statement = self.posterior.statement
         names = {quantity.expression: quantity.name for quantity in reversed(outputs(statement))}
         return [
-            groups.examined_group(statement, comparison, prior, names.get(comparison.table.expression, ""))
+            _fit_group(statement, comparison, prior, names.get(comparison.table.expression, ""))
             for comparison, prior in zip(self.comparisons, self.prior, strict=False)
         ]
 
@@ -123,3 +123,26 @@ def examined_rows(table: Table) -> tuple[np.ndarray, Table]:
 
 def _finite(values: Sequence[np.ndarray], count: int) -> np.ndarray:
     return np.isfinite(np.hstack([np.zeros((count, 0)), *values])).all(axis=1)
+
+
+def _fit_group(statement: Statement, comparison: validation.Comparison, prior: np.ndarray, shows: str) -> xr.Dataset:
+    """What the plots need of one table. `prior` holds predictions (draw, row); `shows` names the field observed."""
+    table = comparison.table
+    columns = {"observed": table.value, "mean": comparison.mean, "sd": comparison.sd}
+    columns |= zip(("low", "high"), comparison.interval, strict=True)
+    if len(prior) > 1:
+        columns |= zip(
+            ("prior_low", "prior_mean", "prior_high"), np.quantile(prior, [0.05, 0.5, 0.95], axis=0), strict=True
+        )
+    axes = zip(statement.domain.axes, table.points.T, strict=True)
+    return xr.Dataset(
+        {name: ("row", values) for name, values in columns.items()},
+        {axis.name: ("row", values, groups.units(axis.unit)) for axis, values in axes},
+        {
+            "name": table.name,
+            "observe": table.observe,
+            "unit": table.unit or "",
+            "held_out": int(comparison.held_out),
+            "shows": shows,
+        },
+    )
