@@ -1,7 +1,7 @@
 """Binds the symbols of expressions to their values at some points."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -36,11 +36,11 @@ class Binding:
 
     def with_symbols(self, given: Mapping[Any, Array]) -> "Binding":
         """Return the binding that has these symbols' values too."""
-        return replace(self, given={**self.given, **given})
+        return Binding(self.coordinates, self.parameters, self.inputs, {**self.given, **given})
 
     def with_parameters(self, parameters: Mapping[str, Array]) -> "Binding":
         """Return the binding with further scalars, or other constants."""
-        return replace(self, parameters={**self.parameters, **parameters})
+        return Binding(self.coordinates, {**self.parameters, **parameters}, self.inputs, self.given)
 
     def evaluate(self, expression: Expression, xp: Any = np) -> Array:
         """Return the expression's value, not broadcast. `xp` is NumPy or jax.numpy."""

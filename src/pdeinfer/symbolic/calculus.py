@@ -32,6 +32,7 @@ def nodes(*expressions: Expression) -> Iterator[Expression]:
             stack.extend((child, False) for child in reversed(children(node)))
 
 
+@lru_cache(maxsize=1024)
 def leaves(expression: Expression) -> frozenset[Leaf]:
     """The symbols that the value depends on, with every derivative pushed into their `axes`."""
     return frozenset(node for node in nodes(expand(expression)) if not isinstance(node, Number | Call | Derivative))
@@ -166,9 +167,15 @@ def evaluate_all(expressions: Sequence[Expression], lookup: Callable[[Any], Any]
     expanded = [expand(expression) for expression in expressions]
     values: dict[Expression, Any] = {}
     with np.errstate(all="ignore"):  # the branch that `where` drops may be undefined; other NaNs reach the caller
-        for node in nodes(*expanded):
+        for node in _schedule(*expanded):
             if isinstance(node, Call):
                 values[node] = apply(node.name, [values[argument] for argument in node.arguments], xp)
             else:
                 values[node] = float(node.value) if isinstance(node, Number) else lookup(node)
     return [values[expression] for expression in expanded]
+
+
+@lru_cache(maxsize=1024)
+def _schedule(*expressions: Expression) -> tuple[Expression, ...]:
+    """At few points, finding the order of the nodes costs as much as their arithmetic."""
+    return tuple(nodes(*expressions))

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 from jax.tree import static
@@ -78,10 +79,10 @@ class Site(PyTree):
 
     def evaluate(self, expressions: Sequence[Expression], jets: Jets, parameters: Mapping[str, Array]) -> list[Array]:
         """Any expressions in this site's symbols, unweighted and not broadcast."""
-        symbols: dict[Leaf, Array] = dict(zip(self.known_leaves, self.known, strict=True))
+        symbols: dict[Any, Array] = {**dict(zip(self.known_leaves, self.known, strict=True)), **jets}
         for leaf, stencil in zip(self.functions, self.stencils, strict=True):
             symbols[leaf] = stencil(parameters[leaf.name])
-        binding = Binding(coordinates={}, parameters=parameters, inputs={}, given=symbols).with_symbols(jets)
+        binding = Binding(coordinates={}, parameters=parameters, inputs={}, given=symbols)
         return calculus.evaluate_all(expressions, binding, namespace(self.points, list(jets.values()), parameters))
 
     def values(self, jets: Jets, parameters: Mapping[str, Array], batch: tuple[int, ...] = ()) -> Array:
