@@ -50,3 +50,16 @@ def test_a_server_gets_scalars_and_then_each_function_with_its_first_coordinate_
     (parameters,) = plan.arguments(latent, plan.fitted)
     lattice = parameters["m"](np.linspace(0, 1, 11), np.linspace(0, 2, 9)[:, None])
     assert plan.joined(parameters) == pytest.approx([latent[0], *lattice.ravel(), *latent[-2:]])
+
+
+def test_a_simulation_refuses_a_true_function_that_would_not_reach_the_solver():
+    problem = pdeinfer.Problem(
+        fields=["u"],
+        domain={"x": [0, 1]},
+        unknowns={"f": "Matern(sd=1, length=0.5)"},
+        data=[{"table": {"x": X, "value": X}, "noise": 0.1}],
+        model=lambda parameters, points: parameters["f"](points["x"]),
+        simulate={"truth": {"f": "sin(x)"}},
+    )
+    with pytest.raises(pdeinfer.InputError, match=r"simulate\.truth\.f"):
+        pdeinfer.simulate(problem)

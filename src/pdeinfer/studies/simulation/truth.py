@@ -123,6 +123,9 @@ class Truth:
                 raise InputError(f"simulate.truth.{name}: its prior rules this value out")
             return mantle, latent, {}
         if self.problem.model.kind == "external":
+            for unknown in self.problem.statement.functions:
+                if unknown.name in self.settings.truth:
+                    raise InputError(f"simulate.truth.{unknown.name}: an external model gets a draw of its prior")
             posterior = posterior_of(self.problem)
             latent = self.rng.standard_normal(posterior.model.size)
             latent[: posterior.unknowns.size] = posterior.unknowns.latent(self.scalars)
