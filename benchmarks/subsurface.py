@@ -27,7 +27,7 @@ from pdeinfer.posterior.gaussian.low_rank import laplace  # noqa: E402
 from pdeinfer.posterior.gaussian.mode import find_mode  # noqa: E402
 from pdeinfer.posterior.likelihood.noise import Noise  # noqa: E402
 from pdeinfer.posterior.posterior import Posterior  # noqa: E402
-from pdeinfer.problem.problem import Problem  # noqa: E402
+from pdeinfer.problem_file import Problem  # noqa: E402
 
 PEER = SHARED / "peers" / "subsurface_hippylib.py"
 HAND_OVER = """

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from pdeinfer.examples import copy_example, list_examples
     from pdeinfer.inference import infer, posterior_of
     from pdeinfer.posterior.taylor import taylor_test
-    from pdeinfer.problem.problem import Problem, load
+    from pdeinfer.problem_file import Problem, load
     from pdeinfer.results.result import Result, load_result
     from pdeinfer.studies.calibration import calibrate
     from pdeinfer.studies.comparison import compare
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "InferenceError": "errors",
     "InputError": "errors",
-    "Problem": "problem.problem",
+    "Problem": "problem_file",
     "Result": "results.result",
     "calibrate": "studies.calibration",
     "compare": "studies.comparison",
@@ -32,7 +32,7 @@ _HOMES = {
     "cross_validate": "studies.cross_validation",
     "infer": "inference",
     "list_examples": "examples",
-    "load": "problem.problem",
+    "load": "problem_file",
     "load_result": "results.result",
     "posterior_of": "inference",
     "simulate": "studies.simulation",

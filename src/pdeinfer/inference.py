@@ -9,10 +9,10 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pdeinfer.errors import Disconnected, Halt, InputError
+from pdeinfer.errors import Disconnected, Halt
 from pdeinfer.models import registry
-from pdeinfer.problem.problem import Problem
 from pdeinfer.problem.questions import queries_of
+from pdeinfer.problem_file import Problem
 from pdeinfer.progress import Progress, unwatched
 
 if TYPE_CHECKING:
@@ -22,9 +22,6 @@ if TYPE_CHECKING:
     from pdeinfer.posterior.posterior import Posterior
     from pdeinfer.problem.statement import Statement
     from pdeinfer.results.result import Result
-
-
-_PREFERRED = ("elements", "kernel", "network")
 
 
 def infer(
@@ -64,7 +61,7 @@ def infer(
     started = time.monotonic()
     problem = with_settings(problem, model, kind=engine, seed=seed, ess=ess, max_time=max_time)
     queries_of(problem)  # a faulty [predict] is found before any work
-    kind, notes = choose_model(problem)
+    kind, notes = registry.choose_model(problem, problem.statement)
     settings = problem.engine
 
     from pdeinfer.engines.execution.run import Run
@@ -132,7 +129,9 @@ def posterior_of(
     from pdeinfer.posterior.refinement import Refinable
 
     problem = with_settings(problem, model)
-    posterior = _posterior(problem, problem.statement, choose_model(problem)[0], seed, progress, lambda: False)
+    posterior = _posterior(
+        problem, problem.statement, registry.choose_model(problem, problem.statement)[0], seed, progress, lambda: False
+    )
     if not isinstance(posterior.model, Refinable) or posterior.model.traits.cost == Cost.SECONDS:
         return posterior
     return resolved(posterior, problem.engine, Run(seed, progress=progress), lambda: False).fit.posterior
@@ -147,29 +146,6 @@ def with_settings(problem: Problem, model: str | None = None, **engine: Any) -> 
             section = getattr(problem, name)
             sections[name] = {key: getattr(section, key) for key in section.model_fields_set} | given
     return problem.replace(**sections) if sections else problem
-
-
-def choose_model(problem: Problem) -> tuple[str, list[str]]:
-    """The kind of model, and why `auto` took it."""
-    kind, statement = problem.model.kind, problem.statement
-    if problem.mantle is not None:
-        if kind not in ("auto", "mantle") or problem.engine.kind in ("dropout", "sgmcmc"):
-            other = f"engine {problem.engine.kind}" if kind in ("auto", "mantle") else f"model {kind}"
-            raise InputError(f'the {other} cannot work on a [mantle] section; use "auto"')
-        return "mantle", []
-    if problem.engine.kind == "dropout":
-        if kind not in ("auto", "network"):
-            raise InputError(f'dropout trains a network, so it needs model = "network", not "{kind}"')
-        if problem.model.infer:
-            raise InputError("model.infer: dropout has no prior whose scales it could infer")
-        kind = "network"
-    obstacles: list[str] = []
-    for candidate in _PREFERRED if kind == "auto" else (kind,):
-        if (obstacle := registry.obstacle(candidate, statement)) is None:
-            why = "; ".join(obstacles) or "the equations and conditions determine the solution"
-            return candidate, [f"The model is {candidate}: {why}."] if kind == "auto" else []
-        obstacles.append(f"{candidate} cannot do the job, as {obstacle}")
-    raise InputError(f"model.kind: {'; '.join(obstacles)}")
 
 
 def _posterior(

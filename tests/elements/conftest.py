@@ -6,7 +6,7 @@ import pytest
 
 import pdeinfer
 from pdeinfer.posterior.model import Observable
-from pdeinfer.problem.problem import Problem
+from pdeinfer.problem_file import Problem
 
 
 class Solved:

@@ -8,7 +8,7 @@ import pytest
 
 from pdeinfer.errors import InferenceError, InputError
 from pdeinfer.models import elements
-from pdeinfer.problem.problem import Problem
+from pdeinfer.problem_file import Problem
 
 HEAT = dict(
     fields=["u"],

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 import pdeinfer
 from pdeinfer.errors import InputError
+from pdeinfer.models.mantle.earth import sphere
 from pdeinfer.models.mantle.sheets import slab_tops
-from pdeinfer.problem.earth import sphere
 
 PLACES = sphere.even_places(300)
 

@@ -5,8 +5,8 @@ import pytest
 import xarray as xr
 
 from pdeinfer.errors import InputError
+from pdeinfer.models.mantle.earth import sphere
 from pdeinfer.models.mantle.structure import Structure
-from pdeinfer.problem.earth import sphere
 
 LON, LAT, DEPTH = np.arange(0, 360.0, 4), np.arange(-90, 91.0, 4), np.array([100.0, 700, 1500, 2800])
 PLACES = sphere.even_places(300)

@@ -8,7 +8,7 @@ from scipy import stats
 
 from pdeinfer.errors import InputError
 from pdeinfer.posterior.likelihood.noise import Noise
-from pdeinfer.problem.problem import Problem
+from pdeinfer.problem_file import Problem
 
 ROWS = 24
 RNG = np.random.default_rng(0)

@@ -1,6 +1,6 @@
 import pytest
 
-from pdeinfer.problem.problem import Problem
+from pdeinfer.problem_file import Problem
 from pdeinfer.symbolic.calculus import evaluate
 from pdeinfer.symbolic.expression import Field
 

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from scipy import special
 
 from pdeinfer.errors import InputError
-from pdeinfer.problem.problem import Problem
 from pdeinfer.problem.statement import Input
+from pdeinfer.problem_file import Problem
 from pdeinfer.symbolic.calculus import differentiate, evaluate, leaves, nodes
 from pdeinfer.symbolic.expression import Call, Coordinate, Field, Number, Parameter
 from pdeinfer.symbolic.inputs import interpolate

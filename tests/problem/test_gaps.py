@@ -5,7 +5,7 @@ import pytest
 
 from pdeinfer.errors import InputError
 from pdeinfer.problem.gaps import suspected_marks
-from pdeinfer.problem.problem import Problem
+from pdeinfer.problem_file import Problem
 
 RANDOM = np.random.default_rng(0)
 LEVELS = np.round(1.5 + 0.3 * RANDOM.standard_normal(60), 2)

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from pdeinfer.errors import InputError
-from pdeinfer.problem.problem import Problem
+from pdeinfer.problem_file import Problem
 from pdeinfer.symbolic.calculus import leaves
 from pdeinfer.symbolic.expression import Normal
 

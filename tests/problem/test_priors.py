@@ -5,7 +5,7 @@ from scipy import stats
 
 from pdeinfer.errors import InputError
 from pdeinfer.posterior.prior.scalars import Unknowns
-from pdeinfer.problem.problem import Problem
+from pdeinfer.problem_file import Problem
 
 
 def statement(unknowns, **domain):

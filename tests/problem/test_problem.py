@@ -9,7 +9,7 @@ import pytest
 import pdeinfer
 from pdeinfer.errors import InputError
 from pdeinfer.problem import limits
-from pdeinfer.problem.problem import Problem, load
+from pdeinfer.problem_file import Problem, load
 from pdeinfer.symbolic.expression import Field, Parameter
 
 FILE = """\

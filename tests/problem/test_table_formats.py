@@ -16,7 +16,7 @@ from pdeinfer.errors import InputError
 from pdeinfer.problem import limits
 from pdeinfer.problem.files import decode
 from pdeinfer.problem.keys import SourceKeys
-from pdeinfer.problem.problem import Problem
+from pdeinfer.problem_file import Problem
 from pdeinfer.studies.simulation.sheets import write
 
 HOURS = {"t": ["0 hour", "9000 hour"], "start": "2025-05-01 00:00"}

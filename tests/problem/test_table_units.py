@@ -7,8 +7,8 @@ import pytest
 import xarray as xr
 
 from pdeinfer.errors import InputError
-from pdeinfer.problem.problem import Problem
 from pdeinfer.problem.units import parse_unit
+from pdeinfer.problem_file import Problem
 from pdeinfer.results.report.description import columns_table
 
 SECONDS = {"t": ["0 s", "1000 s"]}

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from pdeinfer.errors import InputError
-from pdeinfer.problem.problem import Problem
+from pdeinfer.problem_file import Problem
 
 X, VALUE = [0.5, 1.0, 2.25], [-1.5, 1234.5, 0.001]
 DAYS = {"t": ["2025-05-01", "2025-07-01"]}

@@ -3,8 +3,8 @@ import pytest
 
 import pdeinfer
 from pdeinfer.errors import InputError
-from pdeinfer.problem.problem import Problem
 from pdeinfer.problem.units import magnitude, parse_unit
+from pdeinfer.problem_file import Problem
 
 
 @pytest.mark.parametrize(

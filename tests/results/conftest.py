@@ -14,7 +14,7 @@ from pdeinfer.posterior.likelihood.noise import Noise
 from pdeinfer.posterior.model import ForwardModel, Traits, observables_of
 from pdeinfer.posterior.posterior import Posterior
 from pdeinfer.posterior.prior.scalars import Unknowns
-from pdeinfer.problem.problem import Problem
+from pdeinfer.problem_file import Problem
 from pdeinfer.results.result import Result
 from pdeinfer.symbolic import calculus
 from pdeinfer.symbolic.expression import Field

@@ -20,8 +20,8 @@ CHECKPOINT = "pdeinfer.checkpoint"
 def checked(file: Path, data_dir: Path | None) -> Any:
     """The problem, with all its input read, so that a fault in it shows before JAX is even imported."""
     from pdeinfer.problem.messages import at
-    from pdeinfer.problem.problem import load
     from pdeinfer.problem.questions import queries_of
+    from pdeinfer.problem_file import load
 
     problem = load(file, data_dir)
     problem.statement  # noqa: B018
@@ -68,12 +68,14 @@ def run(
 
 def check(file: File, model: Model = None, data_dir: DataDir = None) -> Status:
     """Show what was understood of a problem, without inference."""
-    from pdeinfer.inference import choose_model, with_settings
+    from pdeinfer.inference import with_settings
+    from pdeinfer.models.registry import choose_model
     from pdeinfer.problem.questions import queries_of
     from pdeinfer.results.report import description
 
     problem = with_settings(checked(file, data_dir), model)
-    statement, (kind, reasons) = problem.statement, choose_model(problem)
+    statement = problem.statement
+    kind, reasons = choose_model(problem, statement)
     say(statement.title or str(file))
     show_table(description.domain_table(statement))
     show_table(description.symbols_table(statement))
@@ -98,7 +100,7 @@ def simulate(
     quiet: Quiet = False,
 ) -> Status:
     """Solve for stated true values, and make synthetic data."""
-    from pdeinfer.problem.problem import load
+    from pdeinfer.problem_file import load
 
     problem, truth = load(file, data_dir), assignments(true)
     check_writable(out)
@@ -136,8 +138,8 @@ def predict(
 ) -> Status:
     """Predict from a saved result, without sampling again."""
     from pdeinfer.problem.messages import no_such
-    from pdeinfer.problem.problem import load
     from pdeinfer.problem.settings.predict import REDUCTIONS
+    from pdeinfer.problem_file import load
     from pdeinfer.results import summary
     from pdeinfer.results.result import load_result
 

@@ -5,11 +5,18 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
+from pdeinfer.errors import InputError
+from pdeinfer.models.external.builder import ExternalBuilder
+from pdeinfer.problem import build
+from pdeinfer.problem.schema import ProblemKeys
 from pdeinfer.problem.statement import Statement
 from pdeinfer.progress import Progress
 
 if TYPE_CHECKING:
+    from pdeinfer.figures import Plot
     from pdeinfer.posterior.likelihood.noise import Noise
+
+_PREFERRED = ("elements", "kernel", "network")
 
 
 class Builder(Protocol):
@@ -29,6 +36,38 @@ class Builder(Protocol):
 
     def restore(self, statement: Statement, settings: Any, state: Mapping[str, np.ndarray]) -> Any:
         """Return the model whose `state` a result has stored."""
+
+
+def statement_builder(problem: ProblemKeys) -> type[build.Builder]:
+    """Return the class that makes the statement. A model with its own equations has its own."""
+    if problem.mantle is not None:
+        from pdeinfer.models.mantle.earth.builder import MantleBuilder
+
+        return MantleBuilder
+    return ExternalBuilder if problem.model.kind == "external" else build.Builder
+
+
+def choose_model(problem: ProblemKeys, statement: Statement) -> tuple[str, list[str]]:
+    """Return the kind of model, and why `auto` took it."""
+    kind = problem.model.kind
+    if problem.mantle is not None:
+        if kind not in ("auto", "mantle") or problem.engine.kind in ("dropout", "sgmcmc"):
+            other = f"engine {problem.engine.kind}" if kind in ("auto", "mantle") else f"model {kind}"
+            raise InputError(f'the {other} cannot work on a [mantle] section; use "auto"')
+        return "mantle", []
+    if problem.engine.kind == "dropout":
+        if kind not in ("auto", "network"):
+            raise InputError(f'dropout trains a network, so it needs model = "network", not "{kind}"')
+        if problem.model.infer:
+            raise InputError("model.infer: dropout has no prior whose scales it could infer")
+        kind = "network"
+    obstacles: list[str] = []
+    for candidate in _PREFERRED if kind == "auto" else (kind,):
+        if (reason := obstacle(candidate, statement)) is None:
+            why = "; ".join(obstacles) or "the equations and conditions determine the solution"
+            return candidate, [f"The model is {candidate}: {why}."] if kind == "auto" else []
+        obstacles.append(f"{candidate} cannot do the job, as {reason}")
+    raise InputError(f"model.kind: {'; '.join(obstacles)}")
 
 
 def obstacle(kind: str, statement: Statement) -> str | None:
@@ -68,3 +107,12 @@ def builder(kind: str) -> Builder:
             from pdeinfer.models.mantle import choice as mantle
 
             return mantle
+
+
+def plots(kind: str, state: Mapping[str, np.ndarray]) -> dict[str, Callable[[], "Plot"]]:
+    """Return by name the plots that only this kind of model has, from the `state` that a result has stored."""
+    if kind != "mantle":
+        return {}
+    from pdeinfer.models.mantle.plots import available
+
+    return available(state)

@@ -151,6 +151,10 @@ class ForwardModel:
         """Return the model of the same latents under other constants."""
         return _Changed(self, constants) if constants else self
 
+    def halved(self, times: int) -> "ForwardModel":
+        """Return the model with its cells halved so often, if its mesh is the user's to state; else itself."""
+        return self
+
     def keeping_solves(self, cache: SolveCache, spread: Callable[..., Any] | None) -> AbstractContextManager[object]:
         """Return the context in which costly solves go into `cache`, and through `Workers.as_completed` if given."""
         return nullcontext()

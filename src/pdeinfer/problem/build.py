@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from pdeinfer.errors import InputError
-from pdeinfer.problem import conditions, limits, measurements, priors
+from pdeinfer.problem import conditions, measurements, priors
 from pdeinfer.problem.domain import build_domain
 from pdeinfer.problem.files import Files
 from pdeinfer.problem.inputs import build_input, coverage_notes
@@ -19,14 +19,12 @@ from pdeinfer.problem.language.terms import Term
 from pdeinfer.problem.messages import at, listing, no_such
 from pdeinfer.problem.noise import noise_unknowns
 from pdeinfer.problem.prior_factors import prior_factors
-from pdeinfer.problem.statement import Axis, Domain, Equation, Input, Quantity, Statement, Table, Unknown
+from pdeinfer.problem.schema import ProblemKeys
+from pdeinfer.problem.statement import Domain, Equation, Input, Quantity, Statement, Table, Unknown
 from pdeinfer.problem.tables.records import Request, read_records
 from pdeinfer.problem.units import PURE, Unit, parse_unit
 from pdeinfer.symbolic.calculus import has_point_source, nodes
 from pdeinfer.symbolic.expression import Expression, Field, Function, Parameter
-
-if TYPE_CHECKING:
-    from pdeinfer.problem.problem import Problem
 
 
 def quantities(name: str, value: Tensor, scope: Scope, unit: Unit | None = None) -> Iterator[Quantity]:
@@ -52,7 +50,7 @@ class _Experiment:
 class Builder:
     """`scope` ends up holding each name as the statement has it: with its experiment's suffix, where it has one."""
 
-    problem: "Problem"
+    problem: ProblemKeys
     files: Files
     scope: Scope = field(default_factory=lambda: Scope(Domain((), ())))
     sections: dict[str, str] = field(default_factory=dict)  # where each name was declared
@@ -75,9 +73,6 @@ class Builder:
         equations = tuple(equation for experiment in self.experiments for equation in self._equations(experiment))
         tables, held_out = self._tables()
         unknowns += self._prior_factors(fields, bool(equations))
-        if self.scope.domain.names == ("row",):
-            last = max((float(table.points.max()) for table in (*tables, *held_out)), default=2)
-            self.scope.domain = Domain((Axis("row", 1.0, max(last, 2.0)),), ())
         statement = Statement(
             title=problem.title,
             domain=self.scope.domain,
@@ -95,12 +90,15 @@ class Builder:
         )
         read = [(key.partition("/")[2], each.get("column_units", ())) for key, each in self.files.kept.items()]
         column_units = tuple((name, *map(str, row)) for name, rows in read for row in rows)
-        return replace(statement, column_units=column_units, notes=(*self.notes, *self._review(statement)))
+        for name in (unknown.name for unknown in noise_unknowns(statement)[0]):
+            if name in self.sections:
+                raise InputError(f"{self.sections[name]}.{name}: results use this name for the noise; choose another")
+        return replace(statement, column_units=column_units, notes=(*self.notes, *self._unused(statement)))
 
     def _prior_factors(self, fields: tuple[Quantity, ...], has_equations: bool) -> list[Unknown]:
         self.factors = prior_factors(self.problem.model.infer, fields, self.scope.domain)
         with at("model.infer"):
-            if self.factors and (has_equations or self.problem.model.kind in ("elements", "external")):
+            if self.factors and has_equations:
                 raise InputError("only the network and kernel models infer their scales, and not under exact equations")
             for factor in self.factors:
                 self._claim(factor.name, "model.infer")
@@ -125,10 +123,11 @@ class Builder:
                 self._claim(experiment.symbol(name), section)
             yield experiment
 
+    def _stated_domain(self) -> Domain:
+        return build_domain(self.problem.domain, self.scope, self.files)
+
     def _domain(self) -> None:
-        domain = build_domain(self.problem.domain, self.scope, self.files)
-        if not domain.axes and not self.problem.fields and self.problem.model.kind == "external":
-            domain = Domain((Axis("row", 1, limits.ROWS),), ())
+        domain = self._stated_domain()
         if not domain.axes:
             raise InputError("domain: give the range of at least one coordinate, as in x = [0, 1]")
         with at("domain"):
@@ -156,7 +155,7 @@ class Builder:
         return experiment
 
     def _fields(self) -> Iterator[Quantity]:
-        if not self.problem.fields and self.problem.model.kind != "external":
+        if not self.problem.fields:
             raise InputError('fields: name at least one, as in fields = ["u"], before the first [section]')
         for name, keys in self.problem.fields.items():
             with at(f"fields.{name}"):
@@ -282,9 +281,12 @@ class Builder:
             self.notes += [f"{place}: {note}" for note in records["notes"]]
             if "sd" in records and keys.noise and (table.sd is None or keys.noise.sd is not None):
                 self.notes.append(f"{place}: the key noise takes the place of the table's sd column")
-            if keys.noise is None and table.noise == "independent" and self.problem.mantle is None:
-                self.notes.append(f"{place}: no sensor has a series of rows, so the errors are taken as independent")
-            yield table, records["held"]
+            yield table if keys.noise else self._with_default_noise(table, records["held"], place), records["held"]
+
+    def _with_default_noise(self, table: Table, held: np.ndarray, place: str) -> Table:
+        if table.noise == "independent":
+            self.notes.append(f"{place}: no sensor has a series of rows, so the errors are taken as independent")
+        return table
 
     def _scope_of(self, keys: DataKeys) -> Scope:
         scopes: Mapping[str | None, Scope] = {each.name or None: each.scope for each in self.experiments}
@@ -299,10 +301,6 @@ class Builder:
 
     def _observed(self, keys: DataKeys, scope: Scope) -> tuple[str, Term]:
         fields = self._observable()
-        if not fields:  # an external model that predicts the rows themselves, in the table's unit
-            if keys.observe is not None:
-                raise InputError("with no fields, the external model predicts each row; leave observe out")
-            return keys.name or "", Term(Field(keys.name or ""), None)
         if keys.observe is None and len(fields) > 1:
             raise InputError(f"say what the table measures: one of {listing(fields)}, or any expression")
         observe = keys.observe if keys.observe is not None else next(iter(fields))
@@ -312,12 +310,7 @@ class Builder:
         expressions = [side for equation in statement.equations for side in (equation.left, equation.right)]
         return expressions + [each.expression for each in (*statement.tables, *statement.held_out)]
 
-    def _review(self, statement: Statement) -> list[str]:
-        for name in (unknown.name for unknown in noise_unknowns(statement)[0]):
-            if name in self.sections:
-                raise InputError(f"{self.sections[name]}.{name}: results use this name for the noise; choose another")
-        if self.problem.model.kind == "external":
-            return []
+    def _unused(self, statement: Statement) -> list[str]:
         used = {node.name for node in nodes(*self._used(statement)) if isinstance(node, Parameter | Function)}
         used |= {factor.name for factor in self.factors}
         idle = [each.name for each in (*statement.unknowns, *statement.functions) if each.name not in used]

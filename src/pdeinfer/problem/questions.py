@@ -1,18 +1,17 @@
 """The entries of [predict], checked and with their units resolved."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from pdeinfer.errors import InputError
 from pdeinfer.problem import limits
 from pdeinfer.problem.domain import first_outside, side_named, side_position
+from pdeinfer.problem.keys import DomainKeys
 from pdeinfer.problem.messages import at, listing, no_such, shorten
 from pdeinfer.problem.settings.predict import Question
 from pdeinfer.problem.statement import Axis, Quantity, Side, Statement
@@ -22,10 +21,19 @@ from pdeinfer.symbolic import algebra
 from pdeinfer.symbolic.calculus import leaves
 from pdeinfer.symbolic.expression import Coordinate, Expression, Function, Number, Parameter
 
-if TYPE_CHECKING:
-    from pdeinfer.problem.problem import Problem
-
 MOST_PLACES = 1000
+
+
+class Problem(Protocol):
+    """What questions need of a `pdeinfer.Problem`."""
+
+    domain: DomainKeys
+    predict: dict[str, Question]
+
+    @property
+    def statement(self) -> Statement: ...
+
+    def quantity(self, text: str, unit: str | None = None, on: Side | None = None) -> tuple[Quantity, ...]: ...
 
 
 @dataclass(frozen=True, eq=False)

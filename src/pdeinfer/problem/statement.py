@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -10,9 +10,6 @@ from pdeinfer.mesh.mesh import Mesh
 from pdeinfer.symbolic.binding import Binding
 from pdeinfer.symbolic.expression import Expression, Normal
 from pdeinfer.symbolic.inputs import Input
-
-if TYPE_CHECKING:
-    from pdeinfer.problem.earth.earth import Earth
 
 
 @dataclass(frozen=True)
@@ -147,7 +144,7 @@ class Statement:
     ] = ()  # table, column, what it is read as, its unit, and that unit's source
     notes: tuple[str, ...] = ()  # what the user should know about how the input was read
     integrals: tuple[str, ...] = ()  # fields that are one number each, and are predicted unasked
-    earth: "Earth | None" = None
+    own_equations: bool = False  # whether the model brings equations that the problem does not state
 
     def measured_at(self, axis: str) -> np.ndarray:
         """Return one coordinate of all rows, fitted or held out."""

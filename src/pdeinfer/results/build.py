@@ -18,8 +18,8 @@ from pdeinfer.errors import InferenceError
 from pdeinfer.posterior.checks import Check
 from pdeinfer.posterior.model import Observable
 from pdeinfer.posterior.posterior import Posterior
-from pdeinfer.problem.problem import Problem
 from pdeinfer.problem.questions import Query, queries_of
+from pdeinfer.problem_file import Problem
 from pdeinfer.results import summary
 from pdeinfer.results.predict import prediction
 from pdeinfer.results.predict.evaluation import SOLVED_DRAWS, evaluate, needs_model, needs_solves

@@ -23,13 +23,13 @@ if TYPE_CHECKING:
 
     from pdeinfer.engines.execution.checkpoint import Checkpoint
     from pdeinfer.engines.execution.run import Draws
+    from pdeinfer.figures import Plot
     from pdeinfer.posterior.checks import Check
     from pdeinfer.posterior.model import ForwardModel
     from pdeinfer.posterior.posterior import Posterior
-    from pdeinfer.problem.problem import Problem
     from pdeinfer.problem.statement import Statement
+    from pdeinfer.problem_file import Problem
     from pdeinfer.results.predict.prediction import Predictions
-    from pdeinfer.results.report.figures import Plot
 
 TREE = "posterior.nc"
 REPORT = "report.html"
@@ -89,7 +89,7 @@ class Result:
     @cached_property
     def problem(self) -> Problem:
         """The problem with its tables, as it was run."""
-        from pdeinfer.problem.problem import Problem
+        from pdeinfer.problem_file import Problem
 
         stored = self.tree["problem_state"].dataset
         return Problem.unpack(stored.attrs["text"], groups.arrays_of(stored))

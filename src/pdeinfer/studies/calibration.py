@@ -14,17 +14,18 @@ from scipy import special
 from pdeinfer.engines.execution.run import Run
 from pdeinfer.engines.execution.workers import Workers
 from pdeinfer.errors import InferenceError, InputError
-from pdeinfer.inference import choose_model, fit, posterior_of, with_settings
+from pdeinfer.inference import fit, posterior_of, with_settings
+from pdeinfer.models.registry import choose_model
 from pdeinfer.posterior.model import Observable
 from pdeinfer.posterior.outputs import outputs, probe_points
 from pdeinfer.posterior.posterior import Posterior
-from pdeinfer.problem.problem import Problem
+from pdeinfer.problem_file import Problem
 from pdeinfer.progress import Progress, unwatched
 from pdeinfer.results import summary
 from pdeinfer.results.predict.evaluation import evaluate
 
 if TYPE_CHECKING:
-    from pdeinfer.results.report.figures import Plot
+    from pdeinfer.figures import Plot
 
 LEVELS = (50, 90, 95)
 _POINTS = 21  # at which each field is ranked
@@ -173,7 +174,7 @@ def _outcome(problem: Problem, trial: _Trial) -> _Outcome:
     run = Run(trial.seed, settings.ess, time.monotonic() + settings.max_time)
     try:
         problem = problem.with_values(trial.tables)
-        posterior, draws, checks = fit(problem, choose_model(problem)[0], run)
+        posterior, draws, checks = fit(problem, choose_model(problem, problem.statement)[0], run)
     except InferenceError as error:
         return _Outcome({}, failure=str(error))
     if draws.interrupted:

@@ -14,11 +14,11 @@ import pandas as pd
 
 from pdeinfer.errors import InferenceError, InputError
 from pdeinfer.inference import infer, with_settings
-from pdeinfer.problem.problem import Problem
+from pdeinfer.problem_file import Problem
 from pdeinfer.progress import Progress, unwatched
 
 if TYPE_CHECKING:
-    from pdeinfer.results.report.figures import Plot
+    from pdeinfer.figures import Plot
     from pdeinfer.results.result import Result
 
 

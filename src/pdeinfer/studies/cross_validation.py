@@ -12,7 +12,7 @@ from pdeinfer.inference import infer
 from pdeinfer.posterior.model import Observable
 from pdeinfer.problem.measurements import subset
 from pdeinfer.problem.messages import no_such
-from pdeinfer.problem.problem import Problem
+from pdeinfer.problem_file import Problem
 from pdeinfer.progress import Progress, unwatched
 from pdeinfer.results import summary
 from pdeinfer.results.predict.evaluation import SOLVED_DRAWS, evaluate

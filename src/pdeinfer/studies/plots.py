@@ -9,8 +9,8 @@ import pandas as pd
 import xarray as xr
 from matplotlib.axes import Axes
 
-from pdeinfer.results.report import figures
-from pdeinfer.results.report.figures import BLUE, GREY, INK, Plot, label, styled, with_unit
+from pdeinfer import figures
+from pdeinfer.figures import BLUE, GREY, INK, Plot, label, styled, with_unit
 from pdeinfer.results.store import folder, groups
 from pdeinfer.studies.spreadsheets import inert
 

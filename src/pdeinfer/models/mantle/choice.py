@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from pdeinfer.models.mantle.earth.earth import MantleStatement
 from pdeinfer.problem.settings import ModelSettings
 from pdeinfer.problem.statement import Statement
 from pdeinfer.progress import Progress
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def obstacle(statement: Statement) -> str | None:
-    return "the problem has no [mantle] section" if statement.earth is None else None
+    return None if isinstance(statement, MantleStatement) else "the problem has no [mantle] section"
 
 
 def build(

@@ -6,10 +6,10 @@ from functools import cached_property, reduce
 import numpy as np
 from scipy import sparse
 
+from pdeinfer.models.mantle.earth import names
+from pdeinfer.models.mantle.earth.earth import Earth
+from pdeinfer.models.mantle.earth.sphere import Geometry
 from pdeinfer.posterior.outputs import grid_points
-from pdeinfer.problem.earth import names
-from pdeinfer.problem.earth.earth import Earth
-from pdeinfer.problem.earth.sphere import Geometry
 
 VELOCITY_SPACING, SMOOTH_SPACING = {2: 0.1, 3: 2.0}, {2: 0.25, 3: 4.0}  # degrees, at most
 

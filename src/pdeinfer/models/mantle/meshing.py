@@ -7,9 +7,9 @@ import numpy as np
 
 from pdeinfer import ranks
 from pdeinfer.errors import InputError
+from pdeinfer.models.mantle.earth.earth import Earth
+from pdeinfer.models.mantle.earth.sphere import CORE_RADIUS, RADIUS, UPPER_MANTLE
 from pdeinfer.models.mantle.structure import PLATE_THICKNESS, Structure
-from pdeinfer.problem.earth.earth import Earth
-from pdeinfer.problem.earth.sphere import CORE_RADIUS, RADIUS, UPPER_MANTLE
 from pdeinfer.stokes import Annulus, Mesh, Shell
 from pdeinfer.stokes.mesh import memory
 

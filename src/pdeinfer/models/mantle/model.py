@@ -170,7 +170,7 @@ class MantleModel(Refinable):
         usual = np.log2(WIDEST_START[self.earth.geometry.dim] / finest)
         if self.refine - 1 < -(usual if stated is None else stated):
             return None
-        self.neighbour = self._on(self.refine - 1)
+        self.neighbour = self.halved(-1)
         return self.neighbour
 
     @property
@@ -188,12 +188,12 @@ class MantleModel(Refinable):
             return MantleModel(self.statement, self.refine, _TIGHTEST)
         if not self.earth.keys.mesh.check:
             return None
-        finer = self._on(self.refine + 1)
+        finer = self.halved(1)
         finer.neighbour = self
         return finer
 
-    def _on(self, refine: int) -> "MantleModel":
-        other = MantleModel(self.statement, refine, self.tolerance)
+    def halved(self, times: int) -> "MantleModel":
+        other = MantleModel(self.statement, self.refine + times, self.tolerance)
         other.cache = self.cache
         return other
 

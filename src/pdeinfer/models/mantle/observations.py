@@ -9,10 +9,10 @@ from scipy import sparse
 from scipy.spatial import KDTree
 
 from pdeinfer.linalg.parallel import allreduce
+from pdeinfer.models.mantle.earth.sphere import RADIUS, unit
 from pdeinfer.models.mantle.layout import Layout
 from pdeinfer.models.mantle.physics import Medium
 from pdeinfer.models.mantle.structure import DENSITY, GRAVITY
-from pdeinfer.problem.earth.sphere import RADIUS, unit
 from pdeinfer.stokes import Flow, Functional, Stokes, Viscosity
 from pdeinfer.stokes.discretisation.rheology import AT_REST, second_invariant
 

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pdeinfer.models.mantle import structure as thermal
+from pdeinfer.models.mantle.earth.names import WEAKEST
+from pdeinfer.models.mantle.earth.sphere import RADIUS, UPPER_MANTLE, unit
 from pdeinfer.models.mantle.structure import Structure
-from pdeinfer.problem.earth.names import WEAKEST
-from pdeinfer.problem.earth.sphere import RADIUS, UPPER_MANTLE, unit
 from pdeinfer.stokes import Law, Stokes, Viscosity
 
 LEAST_VISCOSITY, GREATEST_VISCOSITY = 1e18, 1e24

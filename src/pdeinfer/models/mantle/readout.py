@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from pdeinfer.models.mantle.earth.earth import MantleStatement
 from pdeinfer.models.mantle.layout import Layout
 from pdeinfer.posterior.model import Array, Constants, Observable
 from pdeinfer.posterior.prior.prior import Prior
@@ -21,7 +22,7 @@ class Symbols:
     """The flow's parameters, which are expressions in the constants and the unknowns."""
 
     def __init__(self, statement: Statement, constants: Constants = None) -> None:
-        assert statement.earth is not None
+        assert isinstance(statement, MantleStatement)
         self.statement = statement
         self.earth = statement.earth
         self.prior = Prior.of(statement).with_constants(constants)

@@ -9,10 +9,10 @@ import numpy as np
 from scipy.ndimage import gaussian_filter1d
 from scipy.spatial import KDTree
 
-from pdeinfer.problem.earth.boundaries import Steps
-from pdeinfer.problem.earth.earth import Earth
-from pdeinfer.problem.earth.grids import Grid
-from pdeinfer.problem.earth.sphere import RADIUS, moved, unit
+from pdeinfer.models.mantle.earth.boundaries import Steps
+from pdeinfer.models.mantle.earth.earth import Earth
+from pdeinfer.models.mantle.earth.grids import Grid
+from pdeinfer.models.mantle.earth.sphere import RADIUS, moved, unit
 
 REACH, NEAR_TRENCH = 2000.0, 150.0  # km from a trench: searched for its slab, and within which that must begin
 SHORTEST = 40.0  # km of depth; a profile that ends sooner has only grazed its grid

@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 
 from pdeinfer.linalg.parallel import allreduce
+from pdeinfer.models.mantle.earth.plates import Plates
+from pdeinfer.models.mantle.earth.sphere import RADIUS, even_places, unit
 from pdeinfer.models.mantle.flow import Solved
 from pdeinfer.models.mantle.observations import MM_PER_YEAR
 from pdeinfer.posterior.outputs import grid_points
-from pdeinfer.problem.earth.plates import Plates
-from pdeinfer.problem.earth.sphere import RADIUS, even_places, unit
 
 ARROW_DEPTHS = np.r_[30, 200:2800:200].astype(float)  # km
 ARROWS_ALONG, ARROWS_ON_MAP = 60, 600

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import erfc, ndtr, owens_t
 
+from pdeinfer.models.mantle.earth.earth import Earth
+from pdeinfer.models.mantle.earth.sphere import RADIUS, moved, unit
 from pdeinfer.models.mantle.sheets import Sheet, slab_tops, upright
-from pdeinfer.problem.earth.earth import Earth
-from pdeinfer.problem.earth.sphere import RADIUS, moved, unit
 
 SURFACE_TEMPERATURE, TEMPERATURE_DROP = 273.0, 1400.0  # K
 DENSITY, EXPANSIVITY, GRAVITY = 3300.0, 2e-5, 9.81  # SI

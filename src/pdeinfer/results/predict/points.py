@@ -12,8 +12,8 @@ from pdeinfer.posterior.outputs import output_grid
 from pdeinfer.posterior.posterior import Posterior
 from pdeinfer.problem import questions
 from pdeinfer.problem.domain import side_named, side_position
-from pdeinfer.problem.problem import Problem
 from pdeinfer.problem.statement import Statement
+from pdeinfer.problem_file import Problem
 from pdeinfer.results.predict.evaluation import evaluate, needs_model
 from pdeinfer.results.predict.prediction import chosen
 from pdeinfer.results.predict.reduction import points_of

@@ -13,8 +13,8 @@ from pdeinfer.posterior.checks import Check
 from pdeinfer.posterior.model import Observable
 from pdeinfer.posterior.posterior import Posterior
 from pdeinfer.problem import questions
-from pdeinfer.problem.problem import Problem
 from pdeinfer.problem.questions import Query
+from pdeinfer.problem_file import Problem
 from pdeinfer.results import summary
 from pdeinfer.results.predict.evaluation import SOLVED_DRAWS, needs_model, needs_solves
 from pdeinfer.results.predict.new_sensors import with_model_error

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from pdeinfer.problem.noise import noise_unknowns
-from pdeinfer.problem.problem import Problem
 from pdeinfer.problem.questions import Query
 from pdeinfer.problem.statement import Statement, Table
+from pdeinfer.problem_file import Problem
 from pdeinfer.results.summary import without_empty_columns
 
 type Rows = list[list[str]]

@@ -6,8 +6,8 @@ from functools import cache
 import jinja2
 import xarray as xr
 
-from pdeinfer.problem.problem import Problem
 from pdeinfer.problem.questions import queries_of
+from pdeinfer.problem_file import Problem
 from pdeinfer.results import summary
 from pdeinfer.results.report import description, plots, typeset
 from pdeinfer.results.store import groups

@@ -4,8 +4,8 @@ import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 
-from pdeinfer.results.report import figures
-from pdeinfer.results.report.figures import BLUE, GREY, INK, Plot, label, styled, with_unit
+from pdeinfer import figures
+from pdeinfer.figures import BLUE, GREY, INK, Plot, label, styled, with_unit
 
 MOST_SERIES = 10
 

@@ -7,8 +7,8 @@ import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 
-from pdeinfer.results.report import figures
-from pdeinfer.results.report.figures import BLUE, INK, ORANGE, Plot, label, styled, with_unit
+from pdeinfer import figures
+from pdeinfer.figures import BLUE, INK, ORANGE, Plot, label, styled, with_unit
 from pdeinfer.results.store import groups
 
 DRAWS = 1000

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 import xarray as xr
 
-from pdeinfer.results.report import figures
-from pdeinfer.results.report.figures import BLUE, GREY, Plot, label, styled, with_unit
+from pdeinfer import figures
+from pdeinfer.figures import BLUE, GREY, Plot, label, styled, with_unit
 from pdeinfer.results.store import groups
 
 SIZE = (3.1, 2.4)

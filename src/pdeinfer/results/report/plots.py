@@ -6,11 +6,11 @@ from functools import partial
 import xarray as xr
 
 from pdeinfer.errors import InputError
+from pdeinfer.figures import Plot
+from pdeinfer.models import registry
 from pdeinfer.results import summary
-from pdeinfer.results.report.figures import Plot
 from pdeinfer.results.report.plot_data import plot_fits, plot_prior_predictive, plot_residuals
 from pdeinfer.results.report.plot_fields import plot_fields
-from pdeinfer.results.report.plot_mantle import plot_flow, plot_plates
 from pdeinfer.results.report.plot_unknowns import plot_pairs, plot_traces, plot_unknowns
 from pdeinfer.results.store import groups
 
@@ -34,12 +34,11 @@ def available(tree: xr.DataTree, record: summary.Record) -> dict[str, Callable[[
     with_prior = [table for table in tables if "prior_mean" in table and not table.attrs["held_out"]]
     state = groups.arrays_of(tree["model_state"].dataset)
     paired = list(record.get("prior_influence", ()))  # the unknowns without the noise, if they have draws enough
-    offers = {
+    offers: dict[str, tuple[object, Callable[[], Plot]]] = {
         "fields": (fields, partial(plot_fields, tree, fields)),
         "unknowns": (unknowns, partial(plot_unknowns, tree, unknowns, _heading(record))),
         "pairs": (paired[1:], partial(plot_pairs, tree, paired)),
-        "flow": ("portrait_cells" in state, partial(plot_flow, state)),
-        "plates": ("portrait_measured" in state, partial(plot_plates, state)),
+        **{name: (True, draw) for name, draw in registry.plots(record["model"], state).items()},
         "traces": (unknowns if record["chains"] > 1 else [], partial(plot_traces, tree, unknowns)),
         "fits": (tables, partial(plot_fits, tables)),
         "residuals": (tables, partial(plot_residuals, tables)),

@@ -21,11 +21,11 @@ from pdeinfer.posterior.outputs import output_grid
 from pdeinfer.problem.keys import DataKeys, listed
 from pdeinfer.problem.measurements import table_side
 from pdeinfer.problem.messages import at, no_such
-from pdeinfer.problem.problem import Problem
 from pdeinfer.problem.series import series
 from pdeinfer.problem.settings.simulate import Layout, SimulateSettings
 from pdeinfer.problem.statement import Domain, Statement, Table
 from pdeinfer.problem.units import magnitude
+from pdeinfer.problem_file import Problem
 from pdeinfer.progress import Progress, unwatched
 from pdeinfer.results.predict.fields import outputs_of
 from pdeinfer.results.store import folder, groups, netcdf
@@ -152,23 +152,17 @@ def _by_file(
 
 def _reading(problem: Problem, inputs: Mapping[str, Sheet], data: Mapping[str, Sheet]) -> Problem:
     simulated = {name: sheet.entry() for name, sheet in inputs.items()}
-    return problem.replace(inputs=problem.inputs | simulated, data=[sheet.entry() for sheet in data.values()])
+    entries = [data[entry.name or ""].entry() if entry.name in data else entry for entry in problem.data]
+    return problem.replace(inputs=problem.inputs | simulated, data=entries)
 
 
 def _blank_sheets(
     problem: Problem, settings: SimulateSettings, rng: np.random.Generator
 ) -> tuple[dict[str, Sheet], dict[str, Sheet]]:
-    bare: dict[str, Any] = {
-        "data": [],
-        "inputs": {},
-        "equations": [],
-        "boundary": {},
-        "initial": [],
-        "define": {},
-        "unknowns": {},
-    }
-    bare |= {} if problem.mantle is None else {"constants": {}}  # it refuses those that nothing uses
-    domain = problem.replace(**bare, experiments={}, predict={}).statement.domain
+    emptied = ("data", "inputs", "equations", "boundary", "initial", "define", "unknowns", "experiments", "predict")
+    bare = {key: Problem.model_fields[key].default for key in emptied}
+    constants = problem.constants if problem.domain.model_fields_set else {}
+    domain = problem.replace(**bare, constants=constants).statement.domain
     entries = {entry.name or "": entry for entry in problem.data}
     with at("simulate.tables"):
         for name in settings.tables.keys() - {*entries, *problem.inputs}:
@@ -181,28 +175,35 @@ def _blank_sheets(
                     keys, layouts.laid_out(settings.tables[name], domain, (), rng), domain, False
                 )
     for name, entry in entries.items():
-        with at(f"simulate.tables.{name}"):
-            rows = _rows_of(problem, entry, settings.tables.get(name), domain, rng)
         stated = settings.tables.get(name, [])
-        plain = entry.noise is None and "value" not in entry.columns and not any(each.correlation for each in stated)
-        data[name] = Sheet.blank(entry, rows, domain, "sd" in entry.columns or "sd" in rows or (plain and bool(stated)))
-    return inputs, data
+        if any(layout.model_fields_set - {"sd", "correlation"} for layout in stated):
+            with at(f"simulate.tables.{name}"):
+                rows = layouts.laid_out(stated, domain, _needed(entry, domain), rng)
+            data[name] = _blank(entry, rows, stated, domain)
+    if len(data) < len(entries):
+        try:
+            statement = _reading(problem, inputs, data).statement
+        except InputError as error:
+            raise InputError(f"simulate.tables: give a layout where there are no rows to copy: {error}") from None
+    for name, entry in entries.items():
+        if name not in data:
+            own = [table for table in (*statement.tables, *statement.held_out) if table.name == name]
+            wide = len(listed(entry.columns.get("value"))) > 1
+            with at(f"simulate.tables.{name}"):
+                rows = layouts.as_measured(own, domain, _needed(entry, domain), wide)
+            data[name] = _blank(entry, rows, settings.tables.get(name, []), domain)
+    return inputs, {name: data[name] for name in entries}
 
 
-def _rows_of(
-    problem: Problem, entry: DataKeys, stated: list[Layout] | None, domain: Domain, rng: np.random.Generator
-) -> pd.DataFrame:
+def _needed(entry: DataKeys, domain: Domain) -> list[str]:
+    """Return the coordinates that the rows must give."""
     side = table_side(entry, domain)
-    needed = [name for name in domain.names if name not in entry.at and name != (side and side.axis)]
-    if stated and any(layout.model_fields_set - {"sd", "correlation"} for layout in stated):
-        return layouts.laid_out(stated, domain, needed, rng)
-    try:
-        statement = (problem if problem.mantle else problem.replace(data=[entry])).statement
-    except InputError as error:
-        raise InputError(f"give a layout, since there are no measured rows to copy: {error}") from None
-    wide = len(listed(entry.columns.get("value"))) > 1
-    own = [table for table in (*statement.tables, *statement.held_out) if table.name == entry.name]
-    return layouts.as_measured(own, domain, needed, wide)
+    return [name for name in domain.names if name not in entry.at and name != (side and side.axis)]
+
+
+def _blank(entry: DataKeys, rows: pd.DataFrame, stated: list[Layout], domain: Domain) -> Sheet:
+    plain = entry.noise is None and "value" not in entry.columns and not any(each.correlation for each in stated)
+    return Sheet.blank(entry, rows, domain, with_sd="sd" in entry.columns or "sd" in rows or (plain and bool(stated)))
 
 
 def _fill_inputs(truth: Truth, inputs: Mapping[str, Sheet]) -> None:

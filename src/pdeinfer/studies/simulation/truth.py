@@ -13,9 +13,9 @@ from pdeinfer.posterior.model import Cost, ForwardModel, Observable
 from pdeinfer.posterior.prior.scalars import Unknowns
 from pdeinfer.problem.keys import ConstantKeys, DefinitionKeys
 from pdeinfer.problem.messages import at, listing, no_such
-from pdeinfer.problem.problem import Problem
 from pdeinfer.problem.settings.simulate import SimulateSettings
 from pdeinfer.problem.units import magnitude
+from pdeinfer.problem_file import Problem
 from pdeinfer.progress import Progress
 from pdeinfer.symbolic import calculus
 from pdeinfer.symbolic.expression import Expression, Field, Function, Normal, Number, Parameter
@@ -114,22 +114,17 @@ class Truth:
         from pdeinfer.inference import posterior_of
 
         self.progress("solving the equations", None)
-        if self.problem.mantle is not None:
-            from pdeinfer.models.mantle.model import MantleModel
-
-            mantle = MantleModel(self.problem.statement, self.settings.refine)
-            if not np.isfinite(latent := mantle.prior.scalars.latent(self.scalars)).all():
-                name = mantle.prior.scalars.names[np.isfinite(latent).argmin()]
-                raise InputError(f"simulate.truth.{name}: its prior rules this value out")
-            return mantle, latent, {}
-        if self.problem.model.kind == "external":
+        if self.problem.statement.own_equations:
             for unknown in self.problem.statement.functions:
                 if unknown.name in self.settings.truth:
                     raise InputError(f"simulate.truth.{unknown.name}: an external model gets a draw of its prior")
-            posterior = posterior_of(self.problem)
-            latent = self.rng.standard_normal(posterior.model.size)
-            latent[: posterior.unknowns.size] = posterior.unknowns.latent(self.scalars)
-            return posterior.model, latent, {}
+            model = posterior_of(self.problem).model.halved(self.settings.refine)
+            unknowns = model.prior.scalars
+            latent = self.rng.standard_normal(model.size)
+            latent[: unknowns.size] = unknowns.latent(self.scalars)
+            for index in np.flatnonzero(~np.isfinite(latent)):
+                raise InputError(f"simulate.truth.{unknowns.names[index]}: its prior rules this value out")
+            return model, latent, {}
         model = posterior_of(self._known_problem(), seed=self.settings.seed).model
         fixed: dict[Any, Expression] = {Parameter(name): Number(value) for name, value in self.scalars.items()}
         return model, self.rng.standard_normal(model.size), fixed
@@ -180,8 +175,9 @@ class Truth:
             notes.append(f"fields from the {model.traits.name} model")
             if model.size and model.traits.cost < Cost.CALL:
                 notes.append("whatever the equations and the truth leave open is one draw from its prior")
-            if self.problem.mantle and (self.problem.mantle.plates or self.problem.mantle.sites):
-                notes.append("only [[data]] is simulated: the plates and sites under [mantle] stay as measured")
+        simulated = {entry.name for entry in self.problem.data}
+        if others := [name for name in self.problem.statement.table_names if name not in simulated]:
+            notes.append(f"only [[data]] is simulated, and these stay as measured: {listing(others)}")
         return notes
 
 

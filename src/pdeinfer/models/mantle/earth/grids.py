@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from pdeinfer.errors import InputError
+from pdeinfer.models.mantle.earth.sphere import CORE_RADIUS, RADIUS, lon_lat
 from pdeinfer.problem import limits
-from pdeinfer.problem.earth.sphere import CORE_RADIUS, RADIUS, lon_lat
 from pdeinfer.problem.files import Arrays
 from pdeinfer.problem.messages import at, listing, no_such
 from pdeinfer.problem.netcdf import open_netcdf, physical_values

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from pdeinfer.problem.earth.earth import Earth
+from pdeinfer.models.mantle.earth.earth import Earth
 from pdeinfer.problem.keys import ConstantKeys, UnknownKeys
 from pdeinfer.problem.units import parse_quantity
 

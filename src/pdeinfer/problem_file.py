@@ -1,7 +1,5 @@
 """`Problem`: what a user states, as a file or as Python objects with the same keys."""
 
-# ruff: noqa: RUF012 (pydantic copies mutable defaults)
-
 import json
 import re
 import tomllib
@@ -9,43 +7,27 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
-from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, ValidationError
+from pydantic import PrivateAttr, ValidationError
 
 from pdeinfer.errors import InputError
-from pdeinfer.problem import keys as k
+from pdeinfer.models import registry
 from pdeinfer.problem import limits
-from pdeinfer.problem.build import Builder, quantities
+from pdeinfer.problem.build import quantities
 from pdeinfer.problem.domain import side_named
 from pdeinfer.problem.files import Arrays, Files, decode, read_bytes
 from pdeinfer.problem.language.scope import Scope
 from pdeinfer.problem.language.syntax import pointer
-from pdeinfer.problem.measurements import with_names
 from pdeinfer.problem.messages import at, no_such
-from pdeinfer.problem.settings import EngineSettings, ModelSettings
-from pdeinfer.problem.settings.base import Section
-from pdeinfer.problem.settings.mantle import MantleKeys
-from pdeinfer.problem.settings.predict import Question
-from pdeinfer.problem.settings.simulate import SimulateSettings
+from pdeinfer.problem.schema import ProblemKeys
 from pdeinfer.problem.statement import Quantity, Side, Statement
 from pdeinfer.problem.units import parse_unit
 from pdeinfer.problem.validation import explain
 from pdeinfer.symbolic.calculus import has_point_source
 
-
-def _field_table(fields: Any) -> Any:
-    if isinstance(fields, dict):
-        return fields
-    names = k.listed(fields)
-    if not all(isinstance(name, str) for name in names) or len(set(names)) < len(names):
-        raise ValueError('expected distinct names, as in ["u", "v"], or a table of units, as in { u = "m" }')
-    return {name: {} for name in names}
-
-
 _SPACED_DEGREES = re.compile(r"\b(deg|degrees?) (?=(?:K|kelvin|celsius|fahrenheit)\b)")
-_FEW = Field(max_length=limits.NAMES)
 # The sections that decide what is read from the files.
 _READING = frozenset({"data", "domain", "inputs", "experiments", "fields", "mantle"})
 
@@ -58,26 +40,8 @@ class _Origin:
     built: tuple[Statement, Scope] | None = None
 
 
-class Problem(Section):
+class Problem(ProblemKeys):
     """The keys are those of a problem file. Tables are read, and expressions checked, on first use of `statement`."""
-
-    title: str = ""
-    fields: Annotated[dict[str, Annotated[k.FieldKeys, k.short_for("unit")]], BeforeValidator(_field_table), _FEW] = {}
-    equations: k.Texts = []
-    initial: k.Initial = []
-    domain: k.DomainKeys = Field(default_factory=k.DomainKeys)
-    boundary: k.Boundary = {}
-    constants: k.Constants = {}
-    unknowns: Annotated[dict[str, Annotated[k.UnknownKeys, k.short_for("prior")]], _FEW] = {}
-    define: Annotated[dict[str, Annotated[k.DefinitionKeys, k.short_for("value")]], _FEW] = {}
-    inputs: k.Inputs = {}
-    experiments: Annotated[dict[str, k.ExperimentKeys], Field(max_length=limits.EXPERIMENTS)] = {}
-    data: Annotated[list[k.DataKeys], _FEW, BeforeValidator(k.listed), AfterValidator(with_names)] = []
-    mantle: MantleKeys | None = None
-    model: Annotated[ModelSettings, k.short_for("kind")] = Field(default={}, validate_default=True)
-    engine: Annotated[EngineSettings, k.short_for("kind")] = Field(default={}, validate_default=True)
-    predict: Annotated[dict[str, Annotated[Question, k.short_for("value")]], _FEW] = {}
-    simulate: SimulateSettings | None = None
 
     _origin: _Origin = PrivateAttr(default_factory=_Origin)
 
@@ -90,17 +54,10 @@ class Problem(Section):
     def _built(self) -> tuple[Statement, Scope]:
         origin = self._origin
         if origin.built is None:
-            builder = self._builder()(self, origin.files)
+            builder = registry.statement_builder(self)(self, origin.files)
             with at(origin.path):
                 origin.built = builder.build(), builder.scope
         return origin.built
-
-    def _builder(self) -> type[Builder]:
-        if self.mantle is None:
-            return Builder
-        from pdeinfer.problem.earth.builder import MantleBuilder
-
-        return MantleBuilder
 
     @property
     def statement(self) -> Statement:
@@ -140,7 +97,8 @@ class Problem(Section):
         )
         if keys.keys() <= {"model", "engine"}:
             copy._origin.text = self._origin.text
-            if (copy.model.kind == "external") == (self.model.kind == "external"):
+            same_builder = registry.statement_builder(copy) is registry.statement_builder(self)
+            if same_builder and copy.model.infer == self.model.infer:
                 copy._origin.built = self._origin.built
         return copy
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass, fields, replace
 import numpy as np
 
 from pdeinfer.errors import InputError
-from pdeinfer.problem.earth.sources import read_columns
-from pdeinfer.problem.earth.sphere import RADIUS, Geometry, place_at, unit
+from pdeinfer.models.mantle.earth.sources import read_columns
+from pdeinfer.models.mantle.earth.sphere import RADIUS, Geometry, place_at, unit
 from pdeinfer.problem.files import Files
 from pdeinfer.problem.keys import SourceKeys
 from pdeinfer.problem.language.names import require_name

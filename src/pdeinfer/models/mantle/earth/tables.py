@@ -6,11 +6,11 @@ from dataclasses import replace
 import numpy as np
 
 from pdeinfer.errors import InputError
-from pdeinfer.problem.earth.earth import Earth
-from pdeinfer.problem.earth.names import PLATE_MOTION
-from pdeinfer.problem.earth.plates import Plates
-from pdeinfer.problem.earth.sources import read_columns
-from pdeinfer.problem.earth.sphere import RADIUS, Geometry, even_places, place_at
+from pdeinfer.models.mantle.earth.earth import Earth
+from pdeinfer.models.mantle.earth.names import PLATE_MOTION
+from pdeinfer.models.mantle.earth.plates import Plates
+from pdeinfer.models.mantle.earth.sources import read_columns
+from pdeinfer.models.mantle.earth.sphere import RADIUS, Geometry, even_places, place_at
 from pdeinfer.problem.files import Files
 from pdeinfer.problem.language.scope import Scope
 from pdeinfer.problem.measurements import Held

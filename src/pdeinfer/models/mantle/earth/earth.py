@@ -8,15 +8,16 @@ from operator import add
 import numpy as np
 
 from pdeinfer.errors import InputError
-from pdeinfer.problem.earth import sources
-from pdeinfer.problem.earth.boundaries import Steps, read_steps, step_on, with_free_ends, zones_of
-from pdeinfer.problem.earth.grids import Grid
-from pdeinfer.problem.earth.plates import Plates
-from pdeinfer.problem.earth.sphere import CORE_RADIUS, RADIUS, UPPER_MANTLE, Geometry
+from pdeinfer.models.mantle.earth import sources
+from pdeinfer.models.mantle.earth.boundaries import Steps, read_steps, step_on, with_free_ends, zones_of
+from pdeinfer.models.mantle.earth.grids import Grid
+from pdeinfer.models.mantle.earth.plates import Plates
+from pdeinfer.models.mantle.earth.sphere import CORE_RADIUS, RADIUS, UPPER_MANTLE, Geometry
 from pdeinfer.problem.files import Files
 from pdeinfer.problem.language.names import require_name
 from pdeinfer.problem.messages import at
 from pdeinfer.problem.settings.mantle import IdealisedKeys, MantleKeys, RegionKeys
+from pdeinfer.problem.statement import Statement
 from pdeinfer.symbolic.expression import Expression
 
 LAYERS = {
@@ -52,6 +53,13 @@ class Earth:
     tomography: Grid | None
     plates: Plates | None
     parameters: Mapping[str, Expression] = field(default_factory=dict)  # in the units of `names.PARAMETERS`
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class MantleStatement(Statement):
+    """The statement of a problem with a [mantle] section."""
+
+    earth: Earth
 
 
 def earth_of(keys: MantleKeys, files: Files) -> Earth:

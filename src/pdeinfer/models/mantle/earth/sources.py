@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from pdeinfer.errors import InputError
+from pdeinfer.models.mantle.earth.grids import Grid, GridQuantity, read_grid
+from pdeinfer.models.mantle.earth.sphere import CORE_RADIUS, RADIUS
 from pdeinfer.problem import limits
-from pdeinfer.problem.earth.grids import Grid, GridQuantity, read_grid
-from pdeinfer.problem.earth.sphere import CORE_RADIUS, RADIUS
 from pdeinfer.problem.files import Arrays, Files
 from pdeinfer.problem.keys import SourceKeys
 from pdeinfer.problem.messages import at, no_such

@@ -3,17 +3,19 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+import numpy as np
+
 from pdeinfer.errors import InputError
+from pdeinfer.models.mantle.earth import names
+from pdeinfer.models.mantle.earth.earth import MantleStatement, earth_of
+from pdeinfer.models.mantle.earth.tables import own_tables, with_model_error
 from pdeinfer.problem import measurements
 from pdeinfer.problem.build import Builder
-from pdeinfer.problem.earth import names
-from pdeinfer.problem.earth.earth import earth_of
-from pdeinfer.problem.earth.tables import own_tables, with_model_error
 from pdeinfer.problem.language import tensors
 from pdeinfer.problem.language.terms import Term
 from pdeinfer.problem.messages import at, no_such
 from pdeinfer.problem.priors import is_positive
-from pdeinfer.problem.statement import Domain, Quantity, Statement
+from pdeinfer.problem.statement import Domain, Quantity, Statement, Table
 from pdeinfer.problem.units import parse_unit
 from pdeinfer.symbolic import calculus
 from pdeinfer.symbolic.expression import Expression, Field, Parameter
@@ -36,17 +38,16 @@ class MantleBuilder(Builder):
         if statement.functions:
             raise InputError(f"unknowns.{statement.functions[0].name}: a mantle problem has no unknown functions")
         own = [table.name for table in (*statement.tables, *statement.held_out)]
-        return replace(
+        statement = replace(
             statement,
-            earth=replace(self.earth, parameters=self.parameters),
             integrals=tuple(names.integrals(self.earth)),
             table_names=tuple(dict.fromkeys(own)),
+            own_equations=True,
         )
+        return MantleStatement(**vars(statement), earth=replace(self.earth, parameters=self.parameters))
 
-    def _domain(self) -> None:
-        self.scope.domain = Domain(self.earth.geometry.axes, ())
-        for name in self.scope.domain.names:
-            self._claim(name, "domain")
+    def _stated_domain(self) -> Domain:
+        return Domain(self.earth.geometry.axes, ())
 
     def _fields(self) -> Iterator[Quantity]:
         surface = names.surface_fields(self.earth)
@@ -63,10 +64,13 @@ class MantleBuilder(Builder):
         with at("mantle"):
             own = list(own_tables(self.earth, self.scope, self.files))
         yield from own
-        for keys, (table, held) in zip(self.problem.data, super()._all_tables(), strict=True):
+        for table, held in super()._all_tables():
             if table.name in (each.name for each, _ in own):
                 raise InputError(f"data: [mantle] has a table called {table.name}; give this one another name")
-            yield table if keys.noise else with_model_error(table, self.earth.geometry, held), held
+            yield table, held
+
+    def _with_default_noise(self, table: Table, held: np.ndarray, place: str) -> Table:
+        return with_model_error(table, self.earth.geometry, held)
 
     def _used(self, statement: Statement) -> list[Expression]:
         """Also refuses what nothing uses, since it is most likely a parameter's name misspelt."""

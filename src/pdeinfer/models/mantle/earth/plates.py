@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from pdeinfer.errors import InputError
-from pdeinfer.problem.earth.sources import read_columns
-from pdeinfer.problem.earth.sphere import RADIUS, Geometry, even_places, inside, place_at, unit
+from pdeinfer.models.mantle.earth.sources import read_columns
+from pdeinfer.models.mantle.earth.sphere import RADIUS, Geometry, even_places, inside, place_at, unit
 from pdeinfer.problem.files import Files
 from pdeinfer.problem.messages import at, listing, no_such
 from pdeinfer.problem.settings.mantle import PlatesKeys

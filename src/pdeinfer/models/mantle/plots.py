@@ -1,18 +1,25 @@
 """The mantle at the mode, from the arrays that its model keeps in a result."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
 
-from pdeinfer.results.report.figures import BLUE, INK, ORANGE, Plot, styled
+from pdeinfer.figures import BLUE, INK, ORANGE, Plot, styled
 
 type State = Mapping[str, np.ndarray]
 
 WIDTH = 9.5  # inches
 CLOSE_UP, CLOSE_DEPTH = 3.5, 260.0  # degrees on each side, and km
 MOST_CLOSE_UPS = 3
+
+
+def available(state: State) -> dict[str, Callable[[], Plot]]:
+    """Return by name the plots for which `state` has the arrays."""
+    offers = {"flow": ("portrait_cells", plot_flow), "plates": ("portrait_measured", plot_plates)}
+    return {name: partial(draw, state) for name, (key, draw) in offers.items() if key in state}
 
 
 @styled
