@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, Executor
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -113,7 +114,7 @@ def fit(problem: Problem, kind: str, run: "Run") -> "Fitted":
 
 
 def posterior_of(
-    problem: Problem, model: str | None = None, seed: int = 0, progress: Progress = unwatched
+    problem: Problem, model: str | None = None, seed: int = 0, progress: Progress = unwatched, *, pilot: bool = True
 ) -> "Posterior":
     """Return the density that engines work on, for a sampler or an optimiser of one's own.
 
@@ -122,19 +123,25 @@ def posterior_of(
         model: As for `infer`. Its resolution is chosen as a run would choose it.
         seed: For the first trials of an external model.
         progress: As for `infer`.
+        pilot: Whether to adjust the default noise to a pilot fit. If not, it is that of `noise = "correlated"`.
     """
     from pdeinfer.engines.execution.run import Run
+    from pdeinfer.engines.optimise.pilot import with_final_noise
     from pdeinfer.engines.pipeline import resolved
     from pdeinfer.posterior.model import Cost
     from pdeinfer.posterior.refinement import Refinable
 
     problem = with_settings(problem, model)
+    statement, run = problem.statement, Run(seed, progress=progress)
+    if not pilot:
+        tables = (replace(table, errors=replace(table.errors, sandwich=False)) for table in statement.tables)
+        statement = replace(statement, tables=tuple(tables))
     posterior = _posterior(
-        problem, problem.statement, registry.choose_model(problem, problem.statement)[0], seed, progress, lambda: False
+        problem, statement, registry.choose_model(problem, statement)[0], seed, progress, lambda: False
     )
     if not isinstance(posterior.model, Refinable) or posterior.model.traits.cost == Cost.SECONDS:
-        return posterior
-    return resolved(posterior, problem.engine, Run(seed, progress=progress), lambda: False).fit.posterior
+        return with_final_noise(posterior, problem.engine, run)[0]
+    return resolved(posterior, problem.engine, run, lambda: False).fit.posterior
 
 
 def with_settings(problem: Problem, model: str | None = None, **engine: Any) -> Problem:

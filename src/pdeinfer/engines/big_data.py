@@ -10,7 +10,6 @@ from pdeinfer.engines.execution.run import Fitted, Run
 from pdeinfer.engines.surrogates.check import verified
 from pdeinfer.errors import InputError
 from pdeinfer.posterior.likelihood import compression
-from pdeinfer.posterior.likelihood.noise import Noise
 from pdeinfer.posterior.model import Observing, observables_of
 from pdeinfer.posterior.posterior import Posterior
 from pdeinfer.posterior.refinement import refine
@@ -50,7 +49,8 @@ def fit(statement: Statement, model: str, engine: str, run: Run, build: Build, s
 
 def on_all_rows(statement: Statement, built: Posterior) -> Posterior:
     """Return the posterior of all rows, on a model that was built for fewer."""
-    return Posterior(statement, Observing(built.model, observables_of(statement.tables)), Noise.of(statement))
+    model = Observing(built.model, observables_of(statement.tables))
+    return Posterior(statement, model, built.noise.on(statement.tables))
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
 from pdeinfer.engines.execution.resume import keeping_solves, resumed
 from pdeinfer.engines.execution.run import Draws, Fitted, Run
+from pdeinfer.engines.optimise.pilot import needs_pilot, with_final_noise
 from pdeinfer.engines.refinement.at_draws import AtDraws
 from pdeinfer.engines.refinement.at_mode import AtMode, fitted
 from pdeinfer.engines.registry import Engine
@@ -18,11 +21,23 @@ from pdeinfer.posterior.refinement import Refinable, refine
 from pdeinfer.problem.settings import EngineSettings
 
 _CHECKED_DRAWS = 400
+_MOST_ADJUSTMENTS = 4
 
 
 def resolved(posterior: Posterior, settings: EngineSettings, run: Run, stop: Callable[[], bool]) -> AtMode:
-    """Return the mode of a `Refinable` model, on a discretisation that is fine enough for it."""
-    level = refine(AtMode(fitted(posterior, None, settings, run), settings, run), stop)
+    """Return the mode of a `Refinable` model, under the final noise, on a discretisation that is fine enough for it."""
+    posterior, start = with_final_noise(posterior, settings, run, search=False)
+    level = refine(AtMode(fitted(posterior, start, settings, run), settings, run), stop)
+    # A coarse model's error passes for noise, so the default noise is adjusted anew on the finer one.
+    for turn in range(_MOST_ADJUSTMENTS if needs_pilot(posterior) else 0):
+        before = level.fit
+        searched = replace(before.posterior, coarse=level.coarse_model())
+        final, start = with_final_noise(searched, settings, run, before.centre, search=not turn)
+        level = replace(level, fit=fitted(replace(final, coarse=None), start, settings, run))
+        moved = np.abs(before.watched[1] @ (level.fit.mode.latent - before.mode.latent)) > before.watched_sd
+        if stop() or not np.any(moved | (level.fit.watched_sd < 0.8 * before.watched_sd)):
+            break
+        level = refine(replace(level, errors={}, assumed={}), stop)
     return replace(level)  # without the finer models that it has tried, which hold much memory
 
 
@@ -50,6 +65,7 @@ def verified_draws(
         if isinstance(posterior.model, Refinable):
             found = refine(AtDraws(resolved(posterior, settings, run, stop), sample, stop), stop).result
         else:
+            posterior, start = with_final_noise(posterior, settings, run)
             fit = None
             if (
                 traits.cost == Cost.CALL
@@ -57,7 +73,7 @@ def verified_draws(
                 and settings.kind == "auto"
                 and surrogates.can_interpolate(posterior)
             ):
-                fit = replace(fitted(with_derivatives(posterior), None, settings, run), posterior=posterior)
+                fit = replace(fitted(with_derivatives(posterior), start, settings, run), posterior=posterior)
             found = surrogates.sampled(posterior, fit, partial(resumed, draw), run)
     run.progress("summarising", None)
     own = found.posterior.model.checks(found.posterior.split(found.draws.thinned(_CHECKED_DRAWS))[0])

@@ -34,7 +34,7 @@ _NAMES |= {name: f"noise_{name}" for name in ("fraction", "dof", "model_error", 
 
 
 def with_noise(table: Table, fitted: np.ndarray, keys: NoiseKeys | None, scope: Scope, files: Files) -> Table:
-    """`table` holds every row. Default priors are scaled from those that are `fitted`."""
+    """Return `table`, which holds every row, with its noise. Default priors are scaled from the `fitted` rows."""
     keys = keys or NoiseKeys()
     if isinstance(keys.sd, str) and keys.sd.strip().endswith("%") and table.unit not in ("%", "percent"):
         keys = keys.model_copy(update={"sd": None, "fraction": keys.sd})
@@ -58,6 +58,8 @@ def with_noise(table: Table, fitted: np.ndarray, keys: NoiseKeys | None, scope: 
         if "model_error" in parameters or "length" in parameters:
             raise InputError("no sensor has a series of rows; name the sensors' column, or the coordinate with along")
         kind = "independent"
+    if kind == "correlated" and not (keys.kind or parameters or keys.offset or table.sd is not None):
+        errors = replace(errors, sandwich=True)
     if isinstance(parameters.get("sd"), float):
         table = replace(table, sd=np.full(len(table.value), parameters.pop("sd")))
     if kind in ("known", "independent"):
@@ -99,6 +101,7 @@ def _series(table: Table, keys: NoiseKeys, scope: Scope) -> Errors:
 
 
 def noise_parameter(value: float | str, unit: Unit, scope: Scope) -> float | Distribution:
+    """Return a known positive amount in `unit`, or a prior for one."""
     if isinstance(value, str) and value.strip()[:1].isupper() and "(" in value:
         prior = scalar_prior(value, unit, scope)
         if not is_positive(prior):
@@ -146,7 +149,7 @@ def _covariance(given: object, table: Table, files: Files) -> np.ndarray:
 
 
 def parameters_of(table: Table) -> dict[str, float | np.ndarray | Distribution]:
-    """Each parameter that the table's noise has: its known value, or its prior."""
+    """Return each parameter that the table's noise has: its known value, or its prior."""
     found = {name: value for name in _NAMES if (value := getattr(table.errors, name)) is not None}
     if table.errors.power is not None:
         found["power"] = table.errors.power
@@ -156,7 +159,7 @@ def parameters_of(table: Table) -> dict[str, float | np.ndarray | Distribution]:
 
 
 def noise_unknowns(statement: Statement) -> tuple[list[Unknown], dict[str, dict[str, int]]]:
-    """The noise parameters to infer and, for each table, which of them stands for each of its own.
+    """Return the noise parameters to infer and, for each table, which of them stands for each of its own.
 
     A table that is wholly held out cannot inform its noise, and takes that of a fitted table of the same quantity.
     """

@@ -27,7 +27,7 @@ def _positions(table: Table, along: int | None) -> np.ndarray:
 
 
 def ordered(table: Table, along: int | None) -> tuple[np.ndarray, np.ndarray]:
-    """The rows, sensor by sensor and along each series, and the distance of each from the one before.
+    """Return the rows, sensor by sensor and along each series, and the distance of each from the one before.
 
     The distance is infinite where a sensor's series starts.
     """
@@ -39,13 +39,13 @@ def ordered(table: Table, along: int | None) -> tuple[np.ndarray, np.ndarray]:
 
 
 def series(table: Table) -> list[np.ndarray]:
-    """Each sensor's rows, in their order along its series."""
+    """Return each sensor's rows, in their order along its series."""
     order, gaps = ordered(table, table.errors.along)
     return np.split(order, np.flatnonzero(np.isinf(gaps))[1:])
 
 
 def along_axis(table: Table, names: Sequence[str], stated: str | None = None) -> int | None:
-    """Time if the sensors have series in time; else the coordinate along which most rows have a neighbour."""
+    """Return the series' axis: time if the sensors have series in it, else where most rows have a neighbour."""
     if stated is not None:
         return names.index(stated)
     linked = {}
@@ -59,7 +59,7 @@ def along_axis(table: Table, names: Sequence[str], stated: str | None = None) ->
 
 
 def thins_out(table: Table, along: int, start: float) -> bool:
-    """Whether the rows are spaced more evenly in the logarithm of their distance from `start` than in the distance.
+    """Return whether the rows are spaced more evenly in the logarithm of their distance from `start` than in it.
 
     People sample often where things change fast. A model's error changes fast there too, and a correlation that
     ignored this would let the crowded early rows decide the fit.
@@ -73,7 +73,7 @@ def thins_out(table: Table, along: int, start: float) -> bool:
 
 
 def spacing(table: Table, rows: np.ndarray) -> tuple[float, float]:
-    """The median distance between neighbours in a series, and the extent of the chosen rows."""
+    """Return the median distance between neighbours in a series, and the extent of the chosen rows."""
     gaps = ordered(table, table.errors.along)[1]
     steps = gaps[(gaps > 0) & np.isfinite(gaps)]
     step = float(np.median(steps)) if len(steps) else 1.0
@@ -81,7 +81,7 @@ def spacing(table: Table, rows: np.ndarray) -> tuple[float, float]:
 
 
 def scatter(table: Table, rows: np.ndarray) -> float:
-    """The sd of white noise that would explain the second differences along the series; infinite if there are none."""
+    """Return the sd of white noise that would explain the series' second differences; infinite without any."""
     order, gaps = ordered(table, table.errors.along)
     chosen, linked = rows[order], np.isfinite(gaps)
     usable = chosen[:-2] & chosen[1:-1] & chosen[2:] & linked[1:-1] & linked[2:]

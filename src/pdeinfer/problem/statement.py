@@ -103,6 +103,7 @@ class Errors:
     along: int | None = None  # the column of `points` that orders each series; None if no sensor has a series
     along_unit: str | None = None  # of `length`
     origin: float | None = None  # if given, distances along a series are in the logarithm of (coordinate - origin)
+    sandwich: bool = False  # the fit is by least squares, and the correlation only sets the width of its intervals
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,7 +6,7 @@ import json
 import platform
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -166,6 +166,7 @@ class _Builder:
             "predictions": prediction.as_dataset(self.answers),
             "latents": self.latents_group,
             "model_state": groups.arrays_group(self.posterior.model.state()),
+            "noise_state": groups.arrays_group(self.posterior.noise.state()),
             "problem_state": groups.arrays_group(arrays).assign_attrs(text=text),
         }
         made |= {f"fit/{number}": group for number, group in enumerate(examination.fit_groups())}
@@ -180,7 +181,7 @@ class _Builder:
 
     def _prior(self) -> xr.Dataset:
         """Each latent takes evenly spaced quantiles, in random order, so that plotted priors are smooth."""
-        unknowns, noise = self.posterior.unknowns, self.posterior.noise
+        unknowns, noise = self.posterior.unknowns, replace(self.posterior.noise, settled={})
         scores = ndtri((np.arange(PRIOR_SCALARS) + 0.5) / PRIOR_SCALARS)
         latents = self.rng.permuted(np.tile(scores[:, None], (1, 1, unknowns.size + noise.size)), axis=1)
         values = unknowns.values(latents[..., : unknowns.size]) | noise.values(latents[..., unknowns.size :])

@@ -112,7 +112,8 @@ class Result:
             return linearised.restored(model, state)
 
         model = minibatches.streamed_if_long(statement, restore)
-        return Posterior(statement, model, Noise.of(statement))
+        adjustments = groups.arrays_of(self.tree["noise_state"].dataset) if "noise_state" in self.tree else None
+        return Posterior(statement, model, Noise.of(statement, adjustments))
 
     @property
     def latents(self) -> xr.DataArray:

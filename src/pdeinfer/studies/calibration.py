@@ -120,7 +120,7 @@ def calibrate(
         raise InputError("calibration needs two or more data sets, and a table whose rows say where to measure")
     if problem.engine.kind == "map":
         raise InputError("map gives one point, so it has no intervals to calibrate")
-    prior = posterior_of(problem, seed=problem.engine.seed, progress=progress)
+    prior = posterior_of(problem, seed=problem.engine.seed, progress=progress, pilot=False)
     workers = None if executor is None else Workers(executor, problem.pack())
     outcomes: list[_Outcome] = []
     redrawn, interrupted, group = 0, False, 1 if workers is None else 64

@@ -116,7 +116,7 @@ def _scores(result: Result, scored: Mapping[str, np.ndarray]) -> list[dict[str, 
         solved = np.isfinite(predicted).all(axis=1)
         if not solved.any():
             raise InferenceError(f"no draw gives a finite value for the held-out rows of {table.name}")
-        sensors = NewSensors.of(posterior.noise.on([table]), [table], posterior.statement.tables)
+        sensors = NewSensors.of(posterior.noise.on([table], adjusted=False), [table], posterior.statement.tables)
         noise_latents = posterior.split(latents)[1][solved].astype(float)
         (comparison,) = validation.compare(sensors, [table], [predicted[solved]], noise_latents, rng, held_out=True)
         figures = validation.scores(comparison)

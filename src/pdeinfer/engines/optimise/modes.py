@@ -66,8 +66,8 @@ def other_modes(posterior: Posterior, starts: np.ndarray, run: Run, known: Mode,
     return [mode for mode in modes if mode.potential < known.potential + 3 * _NEGLIGIBLE + slack]
 
 
-def best_mode(posterior: Posterior, settings: EngineSettings, run: Run) -> Mode:
-    mode = first_mode(posterior, settings, run)
+def best_mode(posterior: Posterior, settings: EngineSettings, run: Run, start: np.ndarray | None = None) -> Mode:
+    mode = first_mode(posterior, settings, run, start)
     starts = _starts(posterior, settings.restarts if restarts_are_cheap(posterior) else 0, run)
     rivals = other_modes(posterior, starts, run, mode)
     rival = min(rivals, key=lambda rival: rival.potential, default=mode)

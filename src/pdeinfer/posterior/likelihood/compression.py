@@ -21,21 +21,23 @@ _SHAPES = {0: (0, 1), 1: (5, 64), 2: (4, 192), 3: (3, 256), 4: (2, 384)}  # by d
 
 
 def is_long(table: Table) -> bool:
+    """Return whether the table has so many rows that it is compressed or divided."""
     return len(table.value) > LONG
 
 
 def is_separable(table: Table) -> bool:
-    """Whether the rows' errors are independent of each other."""
+    """Return whether the rows' errors are independent of each other."""
     errors = table.errors
     return errors.model_error is None and errors.offset is None and errors.covariance is None
 
 
 def is_compressible(table: Table) -> bool:
+    """Return whether sufficient statistics give the table's likelihood exactly."""
     return table.noise in ("known", "independent") and is_separable(table)
 
 
 def compressed(statement: Statement, fineness: int = 1) -> Statement:
-    """Other kinds of noise are taken for normal with an unknown level: a stand-in that is about as informative."""
+    """Return the statement with long tables compressed. Other noise is taken as normal, of unknown level."""
     tables = (
         _compressed(table if is_compressible(table) else _as_normal(table), fineness) if is_long(table) else table
         for table in statement.tables
@@ -44,7 +46,7 @@ def compressed(statement: Statement, fineness: int = 1) -> Statement:
 
 
 def left_out(statement: Statement) -> float:
-    """The constant that the compressed tables leave out of the negative log likelihood."""
+    """Return the constant that the compressed tables leave out of the negative log likelihood."""
     return sum(table.left_out_misfit for table in statement.tables if isinstance(table, CompressedTable))
 
 

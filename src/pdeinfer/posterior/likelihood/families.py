@@ -21,6 +21,7 @@ HALF_LOG_TAU = math.log(2 * math.pi) / 2
 
 
 def likelihood_of(table: Table) -> "Independent":
+    """Return the likelihood that the table's `noise` states."""
     errors = table.errors
     if isinstance(table, CompressedTable):
         return table.likelihood
@@ -43,6 +44,7 @@ class Independent(PyTree):
     """Normal errors, with a part that is in proportion to the prediction if there is a `fraction`."""
 
     def scale(self, values: Values, predicted: Array, xp: Any) -> Array:
+        """Return the scale of each row's independent error."""
         sd = values["sd"] + xp.zeros_like(predicted, shape=predicted.shape[-1:])
         if "excess" in values:
             sd = xp.sqrt(sd**2 + values["excess"] ** 2)
@@ -53,23 +55,30 @@ class Independent(PyTree):
         return xp.sqrt(sd**2 + values["fraction"] ** 2 * square)
 
     def sd(self, values: Values, predicted: Array, xp: Any) -> Array:
+        """Return the sd of each row's whole error."""
         return self.scale(values, predicted, xp)
 
     def misfit(self, values: Values, predicted: Array, observed: Array, xp: Any) -> Array:
+        """Return the negative log likelihood."""
         sd = self.scale(values, predicted, xp)
         return xp.sum(((predicted - observed) / sd) ** 2 / 2 + xp.log(sd) + HALF_LOG_TAU)
 
     def whiten(self, values: Values, predicted: Array, vectors: Array, xp: Any) -> Array:
+        """Return W v for each v (..., rows), where W'W is the Fisher metric."""
         return vectors / self.scale(values, predicted, xp)
 
     def whiten_transposed(self, values: Values, predicted: Array, vectors: Array, xp: Any) -> Array:
+        """Return W' v for each v (..., rows)."""
         return self.whiten(values, predicted, vectors, xp)
 
     def simulate(self, values: Values, predicted: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Return a draw of the measurements."""
         return predicted + self.scale(values, predicted, np) * rng.standard_normal(predicted.shape)
 
 
 class Student(Independent):
+    """Independent errors from Student's t distribution."""
+
     def sd(self, values: Values, predicted: Array, xp: Any) -> Array:
         dof = xp.maximum(values["dof"], 3)  # the variance grows without bound towards two
         return self.scale(values, predicted, xp) * xp.sqrt(dof / (dof - 2))
@@ -91,7 +100,7 @@ class Counts(Independent):
     """Poisson counts, whose mean is the prediction."""
 
     def mean(self, predicted: Array, xp: Any) -> Array:
-        """Bent within a thousandth of zero, so that a solver's slight undershoot keeps a density and a slope."""
+        """Return the prediction, kept positive near zero, so that a solver's undershoot keeps a density."""
         larger = (xp.abs(predicted) + xp.sqrt(predicted**2 + 1e-6)) / 2
         return xp.where(predicted >= 0, larger, 0.25e-6 / larger)
 
@@ -112,6 +121,8 @@ class Counts(Independent):
 
 
 class Covariance(Independent):
+    """Normal errors with a stated covariance, held as its Cholesky factor and that factor's inverse."""
+
     root: Array
     inverse: Array
 
@@ -158,6 +169,8 @@ class Compressed(Independent):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class CompressedTable(Table):
+    """A few rows of a long table, with the likelihood that makes them stand for all."""
+
     likelihood: Compressed
     left_out_misfit: float
 
@@ -180,7 +193,7 @@ class BySensor(Independent):
     sensor: Array  # of each ordered row
 
     def sd(self, values: Values, predicted: Array, xp: Any) -> Array:
-        shared = (values.get("model_error", 0) * values.get("stretch", 1)) ** 2 + values.get("offset", 0) ** 2
+        shared = (values.get("model_error", 0) * values.get("inflation", 1)) ** 2 + values.get("offset", 0) ** 2
         return xp.sqrt(self.scale(values, predicted, xp) ** 2 + shared)
 
     def _factor(self, values: Values, predicted: Array, xp: Any) -> "SeriesFactor | _Diagonal":
@@ -188,8 +201,8 @@ class BySensor(Independent):
         if "model_error" not in values:
             return _Diagonal(white**2)
         model_error, length = xp.asarray(values["model_error"], float), xp.asarray(values["length"], float)
-        if "stretch" in values:
-            model_error = model_error * values["stretch"][self.order]
+        if "inflation" in values:
+            model_error = model_error * values["inflation"][self.order]
         return SeriesFactor.of(self.gaps, white, model_error, length, xp)
 
     def _per_sensor(self, vectors: Array, xp: Any) -> Array:
@@ -204,9 +217,9 @@ class BySensor(Independent):
         if "offset" not in values:
             return white, 0.0
         direction = values["offset"] * factor.whiten(xp.ones(len(self.gaps)), xp)
-        stretch = xp.sqrt(1 + self._per_sensor(direction**2, xp))
-        white = white - direction * self._per_sensor(direction * white, xp) / (stretch * (1 + stretch))
-        return white, xp.sum(xp.where(xp.isinf(self.gaps), xp.log(stretch), 0))
+        norm = xp.sqrt(1 + self._per_sensor(direction**2, xp))
+        white = white - direction * self._per_sensor(direction * white, xp) / (norm * (1 + norm))
+        return white, xp.sum(xp.where(xp.isinf(self.gaps), xp.log(norm), 0))
 
     def misfit(self, values: Values, predicted: Array, observed: Array, xp: Any) -> Array:
         factor = self._factor(values, predicted, xp)
@@ -231,6 +244,31 @@ class BySensor(Independent):
         if "offset" in values:
             errors += values["offset"] * rng.standard_normal(self.sensor[-1] + 1)[self.sensor]
         return predicted + errors[self.rank]
+
+
+class Sandwich(Independent):
+    """The curvature-adjusted likelihood of a least-squares fit to correlated errors (see `gaussian.sandwich`)."""
+
+    basis: Array  # orthonormal rows: the directions in which the model can move its predictions
+    sds: Array  # of the errors along each of these
+    constant: Array
+
+    def sd(self, values: Values, predicted: Array, xp: Any) -> Array:
+        return xp.sqrt(self.scale(values, predicted, xp) ** 2 + values["model_error"] ** 2)
+
+    def misfit(self, values: Values, predicted: Array, observed: Array, xp: Any) -> Array:
+        white = self.whiten(values, predicted, predicted - observed, xp)
+        return (white @ white / 2 + self.constant).astype(predicted.dtype)
+
+    def whiten(self, values: Values, predicted: Array, vectors: Array, xp: Any) -> Array:
+        # Across the basis the weight is the least, or the model's curvature there would outweigh its slope.
+        least = 1 / self.sds.max()
+        return least * vectors + (vectors @ self.basis.T * (1 / self.sds - least)) @ self.basis
+
+    def simulate(self, values: Values, predicted: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Errors as the fit weighs them. Those of real measurements come from `BySensor`."""
+        white, largest = rng.standard_normal(predicted.shape), self.sds.max()
+        return predicted + largest * white + (white @ self.basis.T * (self.sds - largest)) @ self.basis
 
 
 class _Diagonal(PyTree):

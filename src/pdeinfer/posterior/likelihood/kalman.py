@@ -13,7 +13,7 @@ from pdeinfer.posterior.model import Array
 
 
 class SeriesFactor(NamedTuple):
-    """Rows are in the order of their series."""
+    """The factors of the covariance, with rows in the order of their series."""
 
     carried: Array  # each row's correlation with the one before; zero where a series starts
     gains: Array  # below the diagonal of L
@@ -21,6 +21,7 @@ class SeriesFactor(NamedTuple):
 
     @staticmethod
     def of(gaps: Array, white: Array, model_error: Array, length: Array, xp: Any) -> "SeriesFactor":
+        """Return the factors for these distances between rows, and these noise parameters."""
         first = xp.isinf(gaps)
         decay = xp.where(first, 0, gaps) / length
         carried = xp.where(first, 0, xp.exp(-decay))
@@ -30,17 +31,25 @@ class SeriesFactor(NamedTuple):
         return SeriesFactor(carried, below / xp.roll(pivots, 1), pivots)
 
     def whiten(self, vectors: Array, xp: Any) -> Array:
+        """Return W v for each v (..., rows), where W'W is the inverse covariance."""
         differences = vectors - self.carried * xp.roll(vectors, 1, axis=-1)
         return _solve(self.gains, differences, xp) / xp.sqrt(self.pivots)
 
     def whiten_transposed(self, vectors: Array, xp: Any) -> Array:
+        """Return W' v for each v (..., rows)."""
         solved = _solve(xp.roll(self.gains, -1)[::-1], (vectors / xp.sqrt(self.pivots))[..., ::-1], xp)[..., ::-1]
         return solved - xp.roll(self.carried * solved, -1, axis=-1)
 
     def colour(self, white: np.ndarray) -> np.ndarray:
-        """The inverse of `whiten`."""
+        """Return the inverse of `whiten`."""
         scaled = white * np.sqrt(self.pivots)
         return _solve(-self.carried, scaled + self.gains * np.roll(scaled, 1, axis=-1), np)
+
+
+def projected_correlation(gaps: np.ndarray, length: float, basis: np.ndarray) -> np.ndarray:
+    """Return B K B' for the exponential correlation matrix K and the rows B of `basis`."""
+    lower = _solve(-np.exp(-gaps / length), basis, np) @ basis.T
+    return lower + lower.T - basis @ basis.T
 
 
 def _pivots(diagonal: Array, below: Array, xp: Any) -> Array:

@@ -1,6 +1,6 @@
 """The noise model of all fitted rows, with its unknown parameters as a block of standard normal latents."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,9 +8,9 @@ import numpy as np
 from jax.tree import static
 
 from pdeinfer.errors import InputError
-from pdeinfer.posterior.likelihood.families import HALF_LOG_TAU, Independent, Values, likelihood_of
+from pdeinfer.posterior.likelihood.families import HALF_LOG_TAU, Independent, Sandwich, Values, likelihood_of
 from pdeinfer.posterior.model import Array
-from pdeinfer.posterior.prior.transforms import Transform, namespace
+from pdeinfer.posterior.prior.transforms import Transform, namespace, special
 from pdeinfer.posterior.pytree import PyTree
 from pdeinfer.problem.noise import noise_unknowns, parameters_of
 from pdeinfer.problem.statement import Distribution, Statement, Table
@@ -18,22 +18,28 @@ from pdeinfer.problem.statement import Distribution, Statement, Table
 type Links = tuple[tuple[str, int], ...]  # a parameter's name in `Errors`, and the latent that gives its value
 
 
-class _Block(PyTree):
-    """One table."""
+class Block(PyTree):
+    """One table's likelihood and parameters, and its place among all rows."""
 
     likelihood: Independent
     known: dict[str, Array]
+    name: str = static()
     inferred: Links = static()
     start: int = static()
     stop: int = static()
 
 
 class Noise(PyTree):
-    """Each method takes one vector of noise latents. NumPy's arrays give NumPy's, with no compilation."""
+    """The likelihood of all fitted rows.
+
+    Each method takes one vector of noise latents. NumPy's arrays give NumPy's, with no compilation.
+    """
 
     observed: Array
-    blocks: tuple[_Block, ...]
+    blocks: tuple[Block, ...]
     transforms: tuple[Transform, ...]
+    # By table: draws of its three latents' posterior, where the sandwich adjustment has settled that beforehand.
+    settled: dict[str, Array]
     # Where every sd is known: their inverses, and the constant part of the misfit. This is the samplers' hot loop.
     weights: Array
     constant: Array
@@ -42,45 +48,75 @@ class Noise(PyTree):
     links: tuple[tuple[str, Links], ...] = static()  # by table, fitted or held out
 
     @staticmethod
-    def of(statement: Statement) -> "Noise":
+    def of(statement: Statement, state: Mapping[str, np.ndarray] | None = None) -> "Noise":
+        """Return the stated noise, with the sandwich adjustments that `state` holds."""
         unknowns, links = noise_unknowns(statement)
-        return Noise(
-            np.zeros(0),
-            (),
-            tuple(Transform.of(unknown.prior) for unknown in unknowns),
-            None,
-            None,
-            tuple(unknown.name for unknown in unknowns),
-            tuple(unknown.unit for unknown in unknowns),
-            tuple((table, tuple(own.items())) for table, own in links.items()),
+        noise = Noise(
+            observed=np.zeros(0),
+            blocks=(),
+            transforms=tuple(Transform.of(unknown.prior) for unknown in unknowns),
+            settled={},
+            weights=None,
+            constant=None,
+            names=tuple(unknown.name for unknown in unknowns),
+            units=tuple(unknown.unit for unknown in unknowns),
+            links=tuple((table, tuple(own.items())) for table, own in links.items()),
         ).on(statement.tables)
+        for name in links:
+            if state and f"{name}/draws" in state:
+                sandwich = Sandwich(**{key: state[f"{name}/{key}"] for key in ("basis", "sds", "constant")})
+                noise = noise.with_likelihood(name, sandwich, state[f"{name}/draws"])
+        return noise
 
-    def on(self, tables: Sequence[Table]) -> "Noise":
-        """The same latents and priors, over other rows of the same tables."""
-        links, blocks, start = dict(self.links), [], 0
+    def state(self) -> dict[str, np.ndarray]:
+        """Return the arrays from which `of` rebuilds this noise."""
+        own = {block.name: vars(block.likelihood) for block in self.blocks}
+        parts = {name: own[name] | {"draws": draws} for name, draws in self.settled.items()}
+        return {f"{name}/{key}": array for name, arrays in parts.items() for key, array in arrays.items()}
+
+    def on(self, tables: Sequence[Table], *, adjusted: bool = True) -> "Noise":
+        """Return the same latents over other rows of the same tables.
+
+        A table whose rows are unchanged keeps its likelihood, unless `adjusted` is false.
+        """
+        blocks: list[Block] = []
         for table in tables:
-            parameters = parameters_of(table)
-            known = {
-                name: np.asarray(each, float) for name, each in parameters.items() if not isinstance(each, Distribution)
-            }
-            inferred = tuple(link for link in links.get(table.name, ()) if link[0] not in known)
-            if len(known) + len(inferred) < len(parameters):
-                raise InputError(f"the noise of the table {table.name} is not among this problem's unknowns")
-            blocks.append(_Block(likelihood_of(table), known, inferred, start, start := start + len(table.value)))
+            same = (b for b in self.blocks if b.name == table.name and b.name in self.settled and adjusted)
+            kept = next((b for b in same if np.array_equal(self.observed[b.start : b.stop], table.value)), None)
+            start = blocks[-1].stop if blocks else 0
+            blocks.append(replace(kept or self._block(table), start=start, stop=start + len(table.value)))
         weights = constant = None
         if all(type(b.likelihood) is Independent and not b.inferred and b.known.keys() == {"sd"} for b in blocks):
             sd = np.concatenate([np.zeros(0), *(np.broadcast_to(b.known["sd"], b.stop - b.start) for b in blocks)])
-            blocks, weights, constant = [], 1 / sd, np.asarray(np.sum(np.log(sd) + HALF_LOG_TAU))
+            blocks = []
+            weights = 1 / sd
+            constant = np.asarray(np.sum(np.log(sd) + HALF_LOG_TAU))
         observed = np.concatenate([np.zeros(0), *(table.value for table in tables)])
-        return Noise(observed, tuple(blocks), self.transforms, weights, constant, self.names, self.units, self.links)
+        return replace(self, observed=observed, blocks=tuple(blocks), weights=weights, constant=constant)
+
+    def _block(self, table: Table) -> Block:
+        parameters = parameters_of(table)
+        known = {
+            name: np.asarray(each, float) for name, each in parameters.items() if not isinstance(each, Distribution)
+        }
+        inferred = tuple(link for link in dict(self.links).get(table.name, ()) if link[0] not in known)
+        if len(known) + len(inferred) < len(parameters):
+            raise InputError(f"the noise of the table {table.name} is not among this problem's unknowns")
+        return Block(likelihood_of(table), known, table.name, inferred, start=0, stop=len(table.value))
+
+    def with_likelihood(self, name: str, likelihood: Independent, draws: np.ndarray | None = None) -> "Noise":
+        """Return this noise with another likelihood for one table, whose latents follow `draws` if these are given."""
+        blocks = tuple(replace(block, likelihood=likelihood) if block.name == name else block for block in self.blocks)
+        settled = {key: each for key, each in (self.settled | {name: draws}).items() if each is not None}
+        return replace(self, blocks=blocks, settled=settled)
 
     def with_model_error_times(self, factors: np.ndarray) -> "Noise":
-        """`factors` has one entry for each row, and is constant along a series."""
-        blocks = (replace(b, known=b.known | {"stretch": factors[b.start : b.stop]}) for b in self.blocks)
+        """Return this noise with a larger model error. `factors` has an entry for each row, constant along a series."""
+        blocks = (replace(b, known=b.known | {"inflation": factors[b.start : b.stop]}) for b in self.blocks)
         return replace(self, blocks=tuple(blocks))
 
     def with_observed(self, observed: Array) -> "Noise":
-        """Other measurements under the same priors."""
+        """Return the noise of other measurements under the same priors."""
         return replace(self, observed=observed)
 
     @property
@@ -88,18 +124,30 @@ class Noise(PyTree):
         return len(self.names)
 
     def values(self, latents: Array) -> dict[str, Array]:
-        """(..., size) -> each parameter (...), in its own unit."""
-        return {name: self.transforms[index](latents[..., index]) for index, name in enumerate(self.names)}
+        """Map latents (..., size) to each parameter (...), in its own unit."""
+        return dict(zip(self.names, self._values(latents), strict=True))
+
+    def _values(self, latents: Array) -> list[Array]:
+        scores = [latents[..., index] for index in range(self.size)]
+        for name, draws in self.settled.items():
+            # The likelihood does not depend on these latents, so the first is standard normal, and picks a draw.
+            indices = [index for _, index in dict(self.links)[name]]
+            xp = namespace(draws, latents)
+            picked = (special(xp).ndtr(scores[indices[0]]) * len(draws)).astype(int).clip(0, len(draws) - 1)
+            for column, index in enumerate(indices):
+                scores[index] = xp.asarray(draws)[picked, column]
+        return [transform(score) for transform, score in zip(self.transforms, scores, strict=True)]
 
     def _parts(self, predicted: Array, latent: Array, xp: Any) -> Iterator[tuple[Independent, Values, Array, slice]]:
+        inferred = self._values(latent)
         for block in self.blocks:
-            values = block.known | {name: self.transforms[index](latent[index]) for name, index in block.inferred}
+            values = block.known | {name: inferred[index] for name, index in block.inferred}
             rows = slice(block.start, block.stop)
             cast = {name: xp.asarray(value, predicted.dtype) for name, value in values.items()}
             yield block.likelihood, cast, xp.asarray(predicted)[..., rows], rows
 
     def misfit(self, predicted: Array, latent: Array) -> Array:
-        """The negative log likelihood, in the precision of `predicted`."""
+        """Return the negative log likelihood, in the precision of `predicted`."""
         xp = namespace(self, predicted, latent)
         observed = xp.asarray(self.observed, predicted.dtype)
         if self.weights is not None:
@@ -109,10 +157,11 @@ class Noise(PyTree):
         return sum(likelihood.misfit(values, own, observed[rows], xp) for likelihood, values, own, rows in parts)
 
     def whiten(self, vectors: Array, predicted: Array, latent: Array) -> Array:
-        """W v for each v in (..., rows), where W'W is the Gauss-Newton metric: the inverse covariance, if normal."""
+        """Return W v for each v (..., rows), where W'W is the Gauss-Newton metric: if normal, the precision."""
         return self._apply("whiten", vectors, predicted, latent)
 
     def whiten_transposed(self, vectors: Array, predicted: Array, latent: Array) -> Array:
+        """Return W' v for each v (..., rows)."""
         return self._apply("whiten_transposed", vectors, predicted, latent)
 
     def _apply(self, method: str, vectors: Array, predicted: Array, latent: Array) -> Array:
@@ -124,14 +173,14 @@ class Noise(PyTree):
         return _joined(pieces, xp).astype(xp.result_type(vectors, predicted), copy=False)
 
     def sd(self, predicted: Array, latent: Array) -> Array:
-        """Of each row's whole error."""
+        """Return the sd of each row's whole error."""
         xp = namespace(self, predicted, latent)
         if self.weights is not None:
             return xp.asarray(1 / self.weights, predicted.dtype)
         return _joined([each.sd(values, own, xp) for each, values, own, _ in self._parts(predicted, latent, xp)], xp)
 
     def simulate(self, rng: np.random.Generator, predicted: np.ndarray, latent: np.ndarray) -> np.ndarray:
-        """Measurements that could have been made, for each of `predicted` (..., rows)."""
+        """Return measurements that could have been made, for each of `predicted` (..., rows)."""
         if self.weights is not None:
             return predicted + rng.standard_normal(predicted.shape) / self.weights
         return _joined(

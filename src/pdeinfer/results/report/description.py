@@ -69,6 +69,8 @@ def columns_table(statement: Statement) -> Rows:
 
 
 def _noise(table: Table) -> str:
+    if table.errors.sandwich:
+        return "unknown level; fitted by least squares, with intervals for errors correlated along each series"
     return NOISE.get(table.noise, table.noise) if table.sd is None else f"sd {_extent(table.sd)}"
 
 

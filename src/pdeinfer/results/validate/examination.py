@@ -18,14 +18,19 @@ from pdeinfer.results.predict.evaluation import evaluate
 from pdeinfer.results.predict.new_sensors import NewSensors
 from pdeinfer.results.store import groups
 from pdeinfer.results.validate import validation
+from pdeinfer.results.validate.drift import drift_checks
 
 PRIOR_DRAWS = 60
-MOST_ROWS, RUN = 5000, 25  # of a longer table, evenly spaced runs of successive rows are examined
+MOST_ROWS = 5000
+RUN = 25  # of a longer table, evenly spaced runs of so many successive rows are examined
 
 
 @dataclass(frozen=True, eq=False)
 class Examination:
+    """The data beside what the draws and the prior predict for them."""
+
     posterior: Posterior
+    latents: np.ndarray  # of the solved draws
     comparisons: list[validation.Comparison]  # of the solved draws: fitted tables, then held-out ones
     rows: list[np.ndarray]  # those examined of each table
     prior: list[np.ndarray]  # each table's predictions from draws of the prior
@@ -40,7 +45,7 @@ class Examination:
         alongside: Mapping[object, Sequence[Observable]],
         rng: np.random.Generator,
     ) -> Self:
-        """`alongside` are other observables that are to share the solves."""
+        """Solve for `latents`. `alongside` are other observables that are to share the solves."""
         statement, count = posterior.statement, len(latents)
         examined = [examined_rows(table) for table in (*statement.tables, *statement.held_out)]
         rows, tables = [kept for kept, _ in examined], [table for _, table in examined]
@@ -54,15 +59,16 @@ class Examination:
         noise_latents = posterior.split(latents)[1][solved].astype(float)
         for held_out, part in ((False, slice(fitted)), (True, slice(fitted, None))):
             if tables[part] and solved.any():
-                noise = posterior.noise if tuple(tables[part]) == statement.tables else posterior.noise.on(tables[part])
+                noise = posterior.noise.on(tables[part], adjusted=False)
                 usable = [each[solved] for each in predicted[part]]
                 sensors = NewSensors.of(noise, tables[part], statement.tables if held_out else ())
                 comparisons += validation.compare(sensors, tables[part], usable, noise_latents, rng, held_out)
         finite = _finite(prior, len(drawn))
         shared = {name: [next(others) for _ in parts] for name, parts in alongside.items()}
-        return cls(posterior, comparisons, rows, [each[finite] for each in prior], solved, shared)
+        return cls(posterior, latents[solved], comparisons, rows, [each[finite] for each in prior], solved, shared)
 
     def checks(self) -> list[Check]:
+        """Return a check of the share of draws that could not be solved, if there are any."""
         failed = np.mean(~self.solved)
         if not failed:
             return []
@@ -77,19 +83,28 @@ class Examination:
         ]
 
     def findings(self) -> tuple[list[Check], bool]:
-        """The checks of the model against the data, and whether held-out rows are among those judged."""
+        """Return the checks of the model against the data, and whether held-out rows are among those judged."""
         noise, fitted = self.posterior.noise, self.posterior.statement.tables
         checks: list[Check] = []
         validated = False
-        for comparison in self.comparisons if self.solved.sum() >= validation.FEWEST_DRAWS else ():
+        if self.solved.sum() < validation.FEWEST_DRAWS:
+            return checks, validated
+        for comparison in self.comparisons:
             if validation.knows_its_noise(noise, comparison.table, fitted):
                 checks += validation.checks_of(comparison)
                 validated |= comparison.held_out
             else:
                 checks.append(validation.not_judged(comparison.table))
+        if fitted:
+            misses = sum(
+                np.sum(((each.predicted - each.table.value) / each.sd) ** 2, axis=1)
+                for each in self.comparisons[: len(fitted)]
+            )
+            checks += drift_checks(self.posterior, self.latents[np.argmin(misses)].astype(float))
         return checks, validated
 
     def fit_groups(self) -> list[xr.Dataset]:
+        """Return each table's group for the stored result."""
         statement = self.posterior.statement
         names = {quantity.expression: quantity.name for quantity in reversed(outputs(statement))}
         return [
@@ -98,6 +113,7 @@ class Examination:
         ]
 
     def predictive_group(self, chains: int, draws: np.ndarray) -> xr.Dataset:
+        """Return the stored result's group of replicated measurements."""
         variables, coordinates = {}, {}
         for comparison, rows in zip(self.comparisons, self.rows, strict=False):
             key = groups.table_key(comparison.table, comparison.held_out)
@@ -110,14 +126,13 @@ class Examination:
 
 
 def examined_rows(table: Table) -> tuple[np.ndarray, Table]:
-    """Their indices, and the table of them."""
+    """Return the indices of the rows that are examined, and the table of them."""
     count = len(table.value)
     if count <= MOST_ROWS:
         return np.arange(count), table
     kept = np.zeros(count, bool)
-    kept[np.concatenate(series(table))[groups.spread(count - RUN + 1, MOST_ROWS // RUN)[:, None] + np.arange(RUN)]] = (
-        True
-    )
+    runs = groups.spread(count - RUN + 1, MOST_ROWS // RUN)[:, None] + np.arange(RUN)
+    kept[np.concatenate(series(table))[runs]] = True
     return np.flatnonzero(kept), subset(table, kept)
 
 

@@ -18,14 +18,14 @@ NOISE_DRAWS = 24
 
 @dataclass(frozen=True, eq=False)
 class Fold:
-    """By table name, masks over the fitted rows."""
+    """The rows that one fold holds out: by table name, masks over the fitted rows."""
 
     scored: dict[str, np.ndarray]
     withheld: dict[str, np.ndarray]  # those scored, and the gaps beside them
 
 
 def folds_of(tables: Sequence[Table], count: int, by: str) -> list[Fold]:
-    """`by` is "sensor", "period", or "auto": sensors for each table that has several series, else periods."""
+    """Return the folds `by` "sensor", "period", or "auto": sensors where a table has several, else periods."""
     blocks = {table.name: _blocks(table, by) for table in tables}
     count = min(count, max((ranks.max() + 1 for ranks, _ in blocks.values()), default=0))
     if count < 2:
@@ -58,7 +58,7 @@ def _position(table: Table, rows: np.ndarray) -> np.ndarray:
 def log_score(
     sensors: NewSensors, table: Table, predicted: np.ndarray, noise_latents: np.ndarray, rng: np.random.Generator
 ) -> float:
-    """The joint log predictive density of all the rows, so that correlated ones are not counted twice.
+    """Return the joint log predictive density of all the rows, so that correlated ones are not counted twice.
 
     Where the rows would pin the predictions down, hardly any draw comes near them, and averaging the likelihood over
     draws fails. With Gaussian noise the predictions are therefore taken to be Gaussian too, and integrated out.

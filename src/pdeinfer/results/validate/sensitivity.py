@@ -17,11 +17,12 @@ WIDTH_LIMIT = 0.15  # of log sd, likewise
 UNINFORMED = 0.85  # posterior sd over prior sd
 CONFLICT = 3.0  # prior sd between the prior's centre and the posterior's
 BATCHES = 20
-FEWEST_DRAWS, MOST_DRAWS = 100, 20_000
+FEWEST_DRAWS = 100
+MOST_DRAWS = 20_000
 
 
 def prior_influence(posterior: Posterior, latents: np.ndarray) -> dict[str, Record]:
-    """For each scalar unknown, from latents (chain, draw, latent); nothing where the draws are too few."""
+    """Return each scalar unknown's figures from latents (chain, draw, latent); none where draws are too few."""
     latents = latents[:, :: 1 + latents[..., 0].size // MOST_DRAWS]
     count = posterior.unknowns.size
     if latents[..., 0].size < FEWEST_DRAWS:
@@ -38,18 +39,18 @@ def prior_influence(posterior: Posterior, latents: np.ndarray) -> dict[str, Reco
 
 
 def power_scaling(values: np.ndarray, log_prior: np.ndarray) -> Record:
-    """The changes of the mean, in sd, and of log sd for each doubling of the power, with their Monte Carlo errors."""
+    """Return the changes of the mean, in sd, and of log sd as the power doubles, with their Monte Carlo errors."""
     standard = (values - values.mean()) / values.std()
-    slope = np.log(2) * (log_prior - log_prior.mean(dtype=float))
+    score = np.log(2) * (log_prior - log_prior.mean(dtype=float))
     changes: Record = {}
-    for name, terms in (("shift", standard * slope), ("log_sd", (standard**2 - 1) * slope / 2)):
+    for name, terms in (("shift", standard * score), ("log_sd", (standard**2 - 1) * score / 2)):
         batches = [batch.mean() for batch in np.array_split(terms, BATCHES)]
         changes |= {name: terms.mean(), f"{name}_error": np.std(batches, ddof=1) / np.sqrt(BATCHES)}
     return changes
 
 
 def prior_checks(influence: dict[str, Record], no_figures: str) -> list[Check]:
-    """`no_figures` says why there are none, if there are none."""
+    """Return the notes on the prior's part in the answer. `no_figures` says why `influence` is empty, if it is."""
     if not influence:
         return [Check("prior sensitivity", True, f"not measured: {no_figures}", verdict="note")]
     return [_sensitivity(influence), _information(influence), _conflict(influence)]

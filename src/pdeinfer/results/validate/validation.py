@@ -13,8 +13,9 @@ import numpy as np
 
 from pdeinfer.posterior.checks import Check
 from pdeinfer.posterior.likelihood.noise import Noise
+from pdeinfer.posterior.likelihood.smoothing import excess_misfit
 from pdeinfer.problem.series import series
-from pdeinfer.problem.statement import Table
+from pdeinfer.problem.statement import Distribution, Table
 from pdeinfer.problem.units import parse_unit
 from pdeinfer.results.predict.new_sensors import NewSensors
 from pdeinfer.results.summary import Record
@@ -23,6 +24,7 @@ IMPROBABLE = 0.005
 ERROR_RATIO = 1.25  # of the errors seen to those predicted
 LEAST_COVERAGE = 0.85  # of 95% intervals
 MOST_CORRELATION = 0.3  # between successive whitened residuals
+SMOOTH_RATIO = 2.0  # of the errors seen to those of a smooth curve
 FEWEST_PAIRS = 8
 FEWEST_DRAWS = 50
 
@@ -42,11 +44,12 @@ class Comparison:
 
     @cached_property
     def mean(self) -> np.ndarray:
+        """The posterior mean of each row."""
         return self.predicted.mean(axis=0)
 
     @cached_property
     def sd(self) -> np.ndarray:
-        """Of a new measurement."""
+        """The sd of a new measurement."""
         return np.sqrt(self.predicted.var(axis=0) + self.noise_variance)
 
     @cached_property
@@ -57,17 +60,20 @@ class Comparison:
         return np.quantile(self.replicated, [0.025, 0.975], axis=0, method="weibull")
 
     def coverage(self, values: np.ndarray) -> np.ndarray:
+        """Return the share of `values` (..., row) inside their intervals."""
         return np.mean((values >= self.interval[0]) & (values <= self.interval[1]), axis=-1)
 
     def error_ratio(self, values: np.ndarray) -> np.ndarray:
+        """Return the rms error of `values` (..., row), in predicted sd."""
         return _rms((values - self.mean) / self.sd)
 
     @cached_property
     def pairs(self) -> np.ndarray:
-        """(2, count): rows that follow each other in a series."""
+        """The rows (2, count) that follow each other in a series."""
         return np.hstack([np.stack([rows[:-1], rows[1:]]) for rows in self.series])
 
     def lag1(self, white: np.ndarray) -> np.ndarray:
+        """Return the lag-1 autocorrelation along the series."""
         earlier, later = white[..., self.pairs[0]], white[..., self.pairs[1]]
         return np.mean(earlier * later, axis=-1) / np.maximum(_rms(earlier) * _rms(later), 1e-300)
 
@@ -80,15 +86,17 @@ def compare(
     rng: np.random.Generator,
     held_out: bool,
 ) -> list[Comparison]:
-    """`sensors` has the noise over the rows of `tables`, and `predicted` holds each table's values (draw, row)."""
-    if not tables:
-        return []
+    """Return each table beside its posterior predictive replicates, given its `predicted` values (draw, row)."""
     joined, observed = np.hstack(predicted), np.concatenate([table.value for table in tables])
     replicated, white, white_replicated = (np.empty_like(joined) for _ in range(3))
-    variance, typical, noises = np.zeros(len(observed)), sensors.typical(), sensors.noises(len(joined), rng)
+    variance = np.zeros(len(observed))
+    typical, noises = sensors.typical(), sensors.noises(len(joined), rng)
+    # Draws of a least-squares fit are not tuned to the differences between rows, so its mean is judged.
+    settled = np.concatenate([np.full(len(each.value), each.name in sensors.noise.settled) for each in tables])
+    judged = np.where(settled & (not held_out), joined.mean(axis=0), joined)
     for draw, (values, latent, noise) in enumerate(zip(joined, noise_latents, noises, strict=True)):
         replicated[draw] = noise.simulate(rng, values, latent)
-        residuals = np.stack([observed, replicated[draw]]) - values
+        residuals = np.stack([observed - judged[draw], replicated[draw] - values])
         white[draw], white_replicated[draw] = noise.whiten(residuals, values, latent)
         variance += np.asarray(typical.sd(values, latent)) ** 2 / len(joined)
     ends = np.cumsum([len(table.value) for table in tables])[:-1]
@@ -97,6 +105,7 @@ def compare(
 
 
 def scores(comparison: Comparison) -> Record:
+    """Return the table's entry under `validation` in summary.json."""
     table = comparison.table
     has_series = comparison.pairs.shape[1] >= FEWEST_PAIRS
     return {
@@ -112,22 +121,27 @@ def scores(comparison: Comparison) -> Record:
 
 
 def checks_of(comparison: Comparison) -> Iterator[Check]:
+    """Yield the posterior predictive checks of one table."""
     if comparison.held_out:
         yield _held_out(comparison)
         return
-    yield _size(comparison)
+    yield (size := _size(comparison))
+    if size.passed:  # else it would only say the same again
+        yield _coverage(comparison)
+    yield from _smooth_fit(comparison)
     if comparison.pairs.shape[1] >= FEWEST_PAIRS:
         yield _correlation(comparison)
     yield _outliers(comparison)
 
 
 def knows_its_noise(noise: Noise, table: Table, fitted: Sequence[Table]) -> bool:
-    """Whether fitted rows inform every parameter of the table's noise. Under their priors, any error is plausible."""
+    """Return whether fitted rows inform all of the table's noise. Under its priors, any error is plausible."""
     links = {name: {index for _, index in own} for name, own in noise.links}
     return links.get(table.name, set()) <= set().union(*(links.get(other.name, ()) for other in fitted))
 
 
 def not_judged(table: Table) -> Check:
+    """Return the note on held-out rows whose noise is not known."""
     detail = "they cannot be judged, as their noise is not stated and no fitted table of the same quantity shows it"
     return Check(f"held-out rows of {table.name}", False, detail, "State their sd, or fit some of them.", "note")
 
@@ -136,13 +150,12 @@ def _held_out(comparison: Comparison) -> Check:
     table, score = comparison.table, scores(comparison)
     ratio, coverage = comparison.error_ratio(table.value), score["coverage"]
     too_large = ratio > ERROR_RATIO and _chance(comparison.error_ratio(comparison.replicated), ratio) < 2 * IMPROBABLE
-    too_few = coverage < LEAST_COVERAGE and _chance(-comparison.coverage(comparison.replicated), -coverage) < IMPROBABLE
     detail = (
         f"the {score['rows']} rows held out are predicted to {_amount(score['rms_error'], table)} (rms), where "
         f"{_amount(score['predicted_error'], table)} is expected; {coverage:.0%} lie in their 95% intervals"
     )
     advice = "The model is surer than it should be away from the fitted rows. " + _remedy(table)
-    return _check(f"held-out rows of {table.name}", too_large or too_few, detail, advice)
+    return _check(f"held-out rows of {table.name}", too_large or _covers_too_few(comparison), detail, advice)
 
 
 def _size(comparison: Comparison) -> Check:
@@ -156,6 +169,43 @@ def _size(comparison: Comparison) -> Check:
         detail,
         advice + _remedy(comparison.table),
     )
+
+
+def _coverage(comparison: Comparison) -> Check:
+    """A slow error can take all rows out together, and so makes no coverage improbable. But under half is no fit."""
+    table = comparison.table
+    coverage = float(comparison.coverage(table.value))
+    failed = _covers_too_few(comparison) or (coverage < 0.5 and len(table.value) >= FEWEST_PAIRS)
+    detail = f"{coverage:.0%} of the fitted rows lie in their 95% intervals"
+    remedy = "Remove the `noise` line, to fit by least squares." if _is_generalised(table) else _remedy(table)
+    return _check(f"coverage of {table.name}", failed, detail, f"The fitted curve leaves the data. {remedy}")
+
+
+def _covers_too_few(comparison: Comparison) -> bool:
+    coverage = float(comparison.coverage(comparison.table.value))
+    return coverage < LEAST_COVERAGE and _chance(-comparison.coverage(comparison.replicated), -coverage) < IMPROBABLE
+
+
+def _smooth_fit(comparison: Comparison) -> Iterator[Check]:
+    """Only an inferred noise can hide a misfit: a stated one has the check of the residuals' size."""
+    table = comparison.table
+    inferred = any(isinstance(each, Distribution) for each in vars(table.errors).values())
+    if not inferred or (excess := excess_misfit([table], comparison.mean)) is None:
+        return
+    error = float(_rms(table.value - comparison.mean))
+    failed = excess > max(SMOOTH_RATIO, np.exp(6 / np.sqrt(len(table.value))))
+    if table.noise != "independent" or table.errors.offset is not None:
+        # A smooth curve also follows correlated errors, so the misfit must be much of the data's variance as well:
+        # half, or less where it is smoother than a random walk of so many rows.
+        share = min(1.0, np.sqrt(len(table.value)) / max(excess, 1.0)) / 2
+        failed = failed and excess > 3 and error**2 > share * table.value.var()
+    detail = f"the model misses by {_amount(error, table)} (rms), {excess:.2g} times as much as a smooth curve does"
+    advice = "The fit leaves part of the signal to the noise. Check the equations, the units and the priors' ranges."
+    yield _check(f"signal in {table.name}", failed, detail, advice)
+
+
+def _is_generalised(table: Table) -> bool:
+    return table.noise == "correlated" and not table.errors.sandwich
 
 
 def _correlation(comparison: Comparison) -> Check:

@@ -118,7 +118,7 @@ class Truth:
             for unknown in self.problem.statement.functions:
                 if unknown.name in self.settings.truth:
                     raise InputError(f"simulate.truth.{unknown.name}: an external model gets a draw of its prior")
-            model = posterior_of(self.problem).model.halved(self.settings.refine)
+            model = posterior_of(self.problem, pilot=False).model.halved(self.settings.refine)
             unknowns = model.prior.scalars
             latent = self.rng.standard_normal(model.size)
             latent[: unknowns.size] = unknowns.latent(self.scalars)
