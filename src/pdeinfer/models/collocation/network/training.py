@@ -32,6 +32,7 @@ from pdeinfer.symbolic.algebra import subtract
 _STEPS = 7  # a stage
 _LEVELS = ((1, 9), (3, 4))  # rows of data and of equations for each weight, and the most stages with so many
 _POINTS = 300  # in the interior, in one call of compiled code
+_MOST_ON_A_LINE = 1000  # weights that ask for rows
 _TIGHTEST = 1e-4  # of the size of an equation
 _TERMS = 10  # that size is a prior draw's residual, and at most so many times the fit's largest term
 _MUTE = 0.3  # of that term: the tolerance above which the unknowns wait
@@ -130,8 +131,11 @@ class NetworkTraining:
 
     def run(self, progress: Progress, stop: Callable[[], bool]) -> None:
         """Train in stages, until the misses of data and equations settle."""
+        weights = max(self.network.size, 500)
+        if len(self.statement.domain.axes) == 1:  # further rows would only repeat the few hundred points of a line
+            weights = min(weights, _MOST_ON_A_LINE)
         for rows_a_weight, most in _LEVELS:
-            rows = rows_a_weight * max(self.network.size, 500)
+            rows = rows_a_weight * weights
             data, log_miss = self._data(rows), np.inf
             for stage in range(most):
                 progress("training the network", self.stages / sum(count for _, count in _LEVELS))
