@@ -9,11 +9,16 @@ import numpy as np
 import pytest
 import stokes_cases
 
+import pdeinfer
+
 
 def run(ranks, folder):
     launcher = [Path(sys.executable).with_name("mpiexec"), "-n", str(ranks)] if ranks > 1 else []
     command = [*launcher, sys.executable, "-m", "mpi4py", Path(__file__).with_name("on_ranks.py"), folder]
-    settings = {"PYTHONPATH": str(Path(stokes_cases.__file__).parent), "OMP_NUM_THREADS": "1", "NUMBA_NUM_THREADS": "1"}
+    paths = os.pathsep.join(
+        str(path) for path in (Path(stokes_cases.__file__).parent, Path(pdeinfer.__file__).parents[1])
+    )
+    settings = {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1", "NUMBA_NUM_THREADS": "1"}
     settings["MPIR_CVAR_ENABLE_HEAVY_YIELD"] = "1"  # waiting ranks sleep, as there may be more of them than cores
     subprocess.run(command, env=os.environ | settings, check=True, timeout=600)
     return dict(np.load(folder / "results.npz"))
