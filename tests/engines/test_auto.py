@@ -128,6 +128,6 @@ def test_the_heaviest_of_many_branches_is_found(seed):
     ]
     problem = pdeinfer.Problem(fields=["u"], domain={"x": [-1, 1], "y": [-1, 1]}, data=data, model={"smoothness": 5.5})
     posterior = pdeinfer.posterior_of(problem)
-    heaviest = approximate(posterior, EngineSettings(), Run(seed)).mixture.gaussians[0]
+    heaviest = approximate(posterior, EngineSettings(), Run(seed)).modes.mixture.gaussians[0]
     (found,) = posterior.model.observe_each(heaviest.mean[None], [Observable(Field("u"), np.column_stack([x, y]))])
     np.testing.assert_allclose(found[0], u, atol=0.1)

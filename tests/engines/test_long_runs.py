@@ -210,7 +210,7 @@ def test_members_and_weighted_draws_go_to_the_executor(engine, tmp_path):
     problem = pdeinfer.Problem(unknowns={"a": "Normal(0, 1)"}, data=data, model=solver, engine=engine)
     with ThreadPoolExecutor(2, "elsewhere") as executor:
         result = pdeinfer.infer(problem, executor=executor)
-    assert log.read_text().count("elsewhere") > 1000 * (1 + (engine == "eki"))
+    assert log.read_text().count("elsewhere") > {"auto": 100, "eki": 2000}.get(engine, 1000)
     assert_same_result(result, pdeinfer.infer(problem))
 
 

@@ -121,7 +121,7 @@ def test_no_other_run_uses_or_harms_a_checkpoint(server, tmp_path):
     out.mkdir()
     with (out / "pdeinfer.checkpoint").open("wb") as file:
         np.savez(file, stamp="pdeinfer checkpoint 1 of the first release")
-    server.lasts = 200
+    server.lasts = 100
     assert run(server).exit_code == 1
     before = {path: path.read_bytes() for path in out.iterdir()}
     assert len(before) == 2
@@ -133,9 +133,9 @@ def test_no_other_run_uses_or_harms_a_checkpoint(server, tmp_path):
     other = run(server, "--restart", "--seed", 1)
     assert (other.exit_code, f"kept in {out / 'kept-1'}" in other.stdout) == (0, True)
     assert {path: path.read_bytes() for path in before} == before
-    del server.solved[200:]
+    del server.solved[100:]
     assert run(server).exit_code == 0
-    assert repeats(server.solved, 200) <= 2
+    assert repeats(server.solved, 100) <= 2
     assert [*out.glob("pdeinfer.*")] == [out / "pdeinfer.checkpoint"]
 
 

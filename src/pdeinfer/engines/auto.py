@@ -1,10 +1,10 @@
-"""The cheapest engine that earns trust: Laplace with importance weights, then an adapted proposal, then chains."""
+"""The cheapest engine that earns trust: Laplace with importance weights, then better proposals, then chains."""
 
 from dataclasses import replace
 
 from pdeinfer.engines.approximate import laplace
 from pdeinfer.engines.approximate.conditional import conditional
-from pdeinfer.engines.approximate.importance import Weighted, weigh
+from pdeinfer.engines.approximate.importance import FEWEST_EFFECTIVE, Proposal, Weighted, weigh
 from pdeinfer.engines.approximate.population import MOST_ADAPTED, adapted
 from pdeinfer.engines.execution.run import Draws, Run
 from pdeinfer.posterior.checks import Check
@@ -15,46 +15,56 @@ from pdeinfer.problem.settings import EngineSettings
 
 
 def run(posterior: Posterior, settings: EngineSettings, run: Run) -> Draws:
+    """Return the draws of the first route that passes its checks; once the time is up, the best so far."""
     if isinstance(posterior.model, ConditionallyLinear):
         from pdeinfer.engines.mcmc.hamiltonian import hmc
 
         return _explained(hmc.run(posterior, settings, run), "hmc, as no Gaussian describes a network's weights")
     adaptable = posterior.size <= MOST_ADAPTED
-    first = laplace.approximate(with_derivatives(posterior), settings, run, 0.3 if adaptable else 0.1)
-    weighted, jumps = first.weighted, None
-    if _is_final(weighted, run):
-        return _explained(first.draws(posterior, run), "laplace, tested by importance weights")
-    reason = f"the Laplace approximation was not close enough ({_figures(weighted)})"
-    if proposal := conditional(posterior, first.mixture, run):
-        following = weigh(posterior, proposal, run, least_efficiency=0.25, stream=101)
-        if following.passes(run) or following.interrupted:
-            draws = replace(first, weighted=following).draws(posterior, run)
-            return _explained(draws, f"importance sampling from a Gaussian that follows the noise, as {reason}")
-    if adaptable:
-        jumps, covers = adapted(posterior, first.mixture, run)
-        weighted = weigh(posterior, jumps, run, least_efficiency=0.03, count=None if covers else 0, stream=100)
-        if _is_final(weighted, run):
-            draws = replace(first, weighted=weighted).draws(posterior, run)
-            return _explained(draws, f"importance sampling from an adapted mixture, as {reason}")
-        reason += f", nor was an adapted mixture ({_figures(weighted) if covers else 'it misses the tails'})"
-    if posterior.differentiable:
-        from pdeinfer.engines.mcmc.hamiltonian import hmc
+    best = laplace.approximate(with_derivatives(posterior), settings, run, 0.3 if adaptable else 0.1)
+    choice = "laplace, tested by importance weights"
+    reason = f"the Laplace approximation was not close enough ({_figures(best.weighted)})"
 
-        draws = hmc.sample("hmc", posterior, settings, run, first.mixture)
-    else:
-        from pdeinfer.engines.mcmc import pcn
+    def goes_on() -> bool:
+        return not (best.weighted.passes(run) or best.weighted.interrupted or run.out_of_time)
 
-        draws = pcn.sample(posterior, settings, run, first.mixture, jumps)
-    draws.details |= {"laplace_log_evidence": first.mixture.log_evidence}
-    return _explained(draws, f"{draws.engine}, as {reason}")
+    def attempt(proposal: Proposal | None, name: str, least_efficiency: float, stream: int) -> None:
+        nonlocal best, choice
+        if proposal is None:
+            return
+        weighted = weigh(posterior, proposal, run, least_efficiency=least_efficiency, stream=stream)
+        if best.ridge.examined(weighted, proposal).passes(run) or weighted.interrupted or weighted.is_usable:
+            best = replace(best, weighted=weighted)
+            choice = f"importance sampling from {name}, as {reason}"
 
+    jumps = None
+    if goes_on():
+        attempt(conditional(posterior, best.modes.mixture, run), "a Gaussian that follows the noise", 0.25, 101)
+    if goes_on():
+        attempt(best.ridge.proposal(), "a mixture adapted to a curved ridge", 0.03, 102)
+    if goes_on() and adaptable:
+        jumps, covers = adapted(posterior, best.modes.mixture, run)
+        attempt(jumps if covers else None, "an adapted mixture", 0.03, 100)
+    if goes_on():
+        if posterior.differentiable:
+            from pdeinfer.engines.mcmc.hamiltonian import hmc
 
-def _is_final(weighted: Weighted, run: Run) -> bool:
-    return weighted.passes(run) or weighted.interrupted or run.out_of_time
+            chains = hmc.sample("hmc", posterior, settings, run, best.modes)
+        else:
+            from pdeinfer.engines.mcmc import pcn
+
+            chains = pcn.sample(posterior, settings, run, best.modes, jumps)
+        to_beat = best.weighted.resampled_ess if best.weighted.is_usable else FEWEST_EFFECTIVE
+        if not run.out_of_time or chains.details["least_ess"] >= min(to_beat, run.ess):
+            chains.details |= {"laplace_log_evidence": best.modes.mixture.log_evidence}
+            return _explained(chains, f"{chains.engine}, as {reason}" + ", nor was an adapted mixture" * adaptable)
+        choice += f"; the time ran out when {chains.engine} had made only {chains.latents[..., 0].size} draws"
+    return _explained(best.draws(posterior, run), choice)
 
 
 def _figures(weighted: Weighted) -> str:
-    return f"Pareto k {weighted.pareto_k:.2f}, weighted ESS {weighted.ess:.0f} of {len(weighted.latents)}"
+    ridge = ", and it misses a curved ridge" * (weighted.missed > 0)
+    return f"Pareto k {weighted.pareto_k:.2f}, weighted ESS {weighted.ess:.0f} of {len(weighted.latents)}{ridge}"
 
 
 def _explained(draws: Draws, choice: str) -> Draws:

@@ -9,6 +9,7 @@ import numpy as np
 from pdeinfer.engines.execution.resume import keeping_solves, resumed
 from pdeinfer.engines.execution.run import Draws, Fitted, Run
 from pdeinfer.engines.optimise.pilot import needs_pilot, with_final_noise
+from pdeinfer.engines.optimise.search import searched
 from pdeinfer.engines.refinement.at_draws import AtDraws
 from pdeinfer.engines.refinement.at_mode import AtMode, fitted
 from pdeinfer.engines.registry import Engine
@@ -26,13 +27,14 @@ _MOST_ADJUSTMENTS = 4
 
 def resolved(posterior: Posterior, settings: EngineSettings, run: Run, stop: Callable[[], bool]) -> AtMode:
     """Return the mode of a `Refinable` model, under the final noise, on a discretisation that is fine enough for it."""
-    posterior, start = with_final_noise(posterior, settings, run, search=False)
+    posterior, run = searched(posterior, settings, run)
+    posterior, start = with_final_noise(posterior, settings, run, run.start, search=False)
     level = refine(AtMode(fitted(posterior, start, settings, run), settings, run), stop)
     # A coarse model's error passes for noise, so the default noise is adjusted anew on the finer one.
     for turn in range(_MOST_ADJUSTMENTS if needs_pilot(posterior) else 0):
         before = level.fit
-        searched = replace(before.posterior, coarse=level.coarse_model())
-        final, start = with_final_noise(searched, settings, run, before.centre, search=not turn)
+        with_coarse = replace(before.posterior, coarse=level.coarse_model())
+        final, start = with_final_noise(with_coarse, settings, run, before.centre, search=not turn)
         level = replace(level, fit=fitted(replace(final, coarse=None), start, settings, run))
         moved = np.abs(before.watched[1] @ (level.fit.mode.latent - before.mode.latent)) > before.watched_sd
         if stop() or not np.any(moved | (level.fit.watched_sd < 0.8 * before.watched_sd)):
@@ -59,13 +61,16 @@ def verified_draws(
             return emulated(resolution, draw, run)
         fit = resolution.fit
         posterior = replace(fit.posterior, coarse=resolution.coarse_model())
-        return surrogates.sampled(posterior, None if settings.kind == "map" else fit, partial(resumed, draw), run)
+        return surrogates.sampled(
+            posterior, None if settings.kind == "map" else fit, partial(resumed, draw), resolution.run
+        )
 
     with keeping_solves(posterior, run) as run:
         if isinstance(posterior.model, Refinable):
             found = refine(AtDraws(resolved(posterior, settings, run, stop), sample, stop), stop).result
         else:
-            posterior, start = with_final_noise(posterior, settings, run)
+            posterior, run = searched(posterior, settings, run)
+            posterior, start = with_final_noise(posterior, settings, run, run.start)
             fit = None
             if (
                 traits.cost == Cost.CALL

@@ -13,13 +13,14 @@ import numpy as np
 
 from pdeinfer.engines.approximate.ensemble import Ensemble
 from pdeinfer.engines.approximate.importance import judged, weigh
+from pdeinfer.engines.approximate.ridge import Ridge
 from pdeinfer.engines.execution.run import Draws, Run
 from pdeinfer.engines.execution.spread import spread
-from pdeinfer.engines.optimise import modes
+from pdeinfer.engines.optimise.modes import Modes
 from pdeinfer.errors import InferenceError
 from pdeinfer.posterior.checks import Check
 from pdeinfer.posterior.gaussian.low_rank import laplace
-from pdeinfer.posterior.gaussian.mixture import HeavyTailed
+from pdeinfer.posterior.gaussian.mixture import HeavyTailed, Mixture
 from pdeinfer.posterior.gaussian.mode import default_start, find_mode
 from pdeinfer.posterior.linearised import for_gaussian_draws, with_derivatives
 from pdeinfer.posterior.posterior import Posterior
@@ -78,15 +79,15 @@ def _tested(posterior: Posterior, settings: EngineSettings, run: Run, ensemble: 
     """With more members than latents, the Gaussian that they are drawn from has a density."""
     linear = ensemble.linear
     gaussian = laplace(linear, find_mode(linear, members.mean(axis=0)))
-    weighted = weigh(posterior, HeavyTailed(gaussian), run)
+    proposal = HeavyTailed(gaussian)
+    weighted = Ridge(posterior, Mixture.by_evidence([gaussian]), run).examined(
+        weigh(posterior, proposal, run), proposal
+    )
     draws = judged("eki", posterior, weighted, members, run)
     if weighted.passes(run):
-        smooth = with_derivatives(posterior)
-        defaults = settings.model_copy(
-            update={"optimiser": "gauss-newton", "hessian": "gauss-newton", "iterations": None}
-        )
-        mode = find_mode(smooth, gaussian.mean)
-        draws.checks.append(modes.single_mode_check(smooth, defaults, run, mode, gaussian))
+        defaults = {"optimiser": "gauss-newton", "hessian": "gauss-newton", "iterations": None}
+        modes = Modes(with_derivatives(posterior), settings.model_copy(update=defaults), run, start=gaussian.mean)
+        draws.checks += modes.checks_of_one_peak(gaussian.mean)
     return draws
 
 

@@ -13,6 +13,8 @@ from pdeinfer.posterior.checks import Check
 from pdeinfer.posterior.model import Cost
 from pdeinfer.posterior.posterior import Posterior
 
+FEWEST_EFFECTIVE = 30  # draws; fewer say less than the Gaussian does
+_MOST_MISSED = 0.01
 _COMFORTABLE_K = 0.5  # nearer the limit, the estimate is confirmed on more draws
 _PILOT = 256
 _FEWEST = 1024  # for a usable Pareto fit
@@ -38,6 +40,7 @@ class Weighted:
     log_weights: np.ndarray  # minus infinity where the solve failed
     offset: float  # uniform on (0, 1), for resampling
     interrupted: bool = False
+    missed: float = 0.0  # the share of a curved ridge that the proposal leaves out; NaN if the clock cut that test
 
     @cached_property
     def ess(self) -> float:
@@ -46,6 +49,16 @@ class Weighted:
     @property
     def efficiency(self) -> float:
         return self.ess / max(len(self.latents), 1)
+
+    @property
+    def log_evidence(self) -> float:
+        """The estimate of the log marginal likelihood."""
+        return float(np.logaddexp.reduce(self.log_weights) - np.log(len(self.latents)))
+
+    @property
+    def is_usable(self) -> bool:
+        """Whether the resampled draws beat the proposal's own, even if they are too few to pass."""
+        return self.resampled_ess >= FEWEST_EFFECTIVE and self.pareto_k < 1 and not self.missed > _MOST_MISSED
 
     @cached_property
     def chosen(self) -> np.ndarray:
@@ -84,14 +97,15 @@ class Weighted:
         """Return the PSIS diagnostic with the ESS, and the count of failed solves."""
         count, failed = len(self.latents), int(np.isneginf(self.log_weights).sum())
         limit = pareto_limit(count)
-        return [
+        advice = "The time ran out. Raise --max-time." if run.out_of_time else _ADVICE
+        checks = [
             Check(
                 "importance weights",
                 bool(self.pareto_k < limit and self.resampled_ess >= run.ess and not self.interrupted),
                 f"Pareto k {self.pareto_k:.2f} (limit {limit:.2f}); "
                 f"weighted ESS {self.ess:.0f} of {count} draws, and {self.resampled_ess:.0f} once resampled "
                 f"(needs {run.ess})",
-                "The time ran out. Raise --max-time." if run.out_of_time else _ADVICE,
+                advice,
             ),
             Check(
                 "failed solves",
@@ -100,6 +114,10 @@ class Weighted:
                 "Narrow the priors to where the equations can be solved.",
             ),
         ]
+        if not self.missed <= _MOST_MISSED:
+            detail = f"the proposal misses {self.missed:.0%} of it (limit 1%)" if self.missed > 0 else "not followed"
+            checks.append(Check("curved ridge", False, detail, advice))
+        return checks
 
     def details(self) -> dict[str, Any]:
         """Return the figures that a result stores."""
@@ -110,7 +128,7 @@ class Weighted:
         """Return the resampled draws, with the log marginal likelihood."""
         count = len(self.latents)
         evidence = {
-            "log_evidence": float(np.logaddexp.reduce(self.log_weights) - np.log(count)),
+            "log_evidence": self.log_evidence,
             "log_evidence_error": float(np.sqrt(max(1 / self.ess - 1 / count, 0.0))),
         }
         latents, details = self.latents[self.chosen][None], self.details() | evidence
@@ -157,8 +175,8 @@ def weigh(
 
 
 def judged(engine: str, posterior: Posterior, weighted: Weighted, unweighted: Proposal | np.ndarray, run: Run) -> Draws:
-    """The reweighted draws if they pass; else the approximation's own, with the checks that failed."""
-    if weighted.passes(run):
+    """Return the resampled draws if they pass or only lacked time; else the approximation's own."""
+    if weighted.passes(run) or (run.out_of_time and weighted.is_usable):
         return weighted.draws(engine, run)
     if not isinstance(unweighted, np.ndarray):
         count = min(max(run.ess, 1000), max(100, int(_MOST_NUMBERS / 2 / max(posterior.size, 1))))

@@ -3,10 +3,9 @@
 from dataclasses import dataclass
 
 from pdeinfer.engines.approximate.importance import Weighted, judged, weigh
+from pdeinfer.engines.approximate.ridge import Ridge
 from pdeinfer.engines.execution.run import Draws, Run
-from pdeinfer.engines.optimise import modes
-from pdeinfer.posterior.gaussian.mixture import Mixture
-from pdeinfer.posterior.gaussian.mode import Mode
+from pdeinfer.engines.optimise.modes import Modes, mode_details, mode_note
 from pdeinfer.posterior.linearised import for_gaussian_draws
 from pdeinfer.posterior.posterior import Posterior
 from pdeinfer.problem.settings import EngineSettings
@@ -14,19 +13,23 @@ from pdeinfer.problem.settings import EngineSettings
 
 @dataclass
 class Approximation:
-    mode: Mode  # the first that was found
-    mixture: Mixture
+    """The modes, and weighted draws from a proposal about them."""
+
+    modes: Modes
+    ridge: Ridge
     weighted: Weighted
 
     def draws(self, posterior: Posterior, run: Run) -> Draws:
-        draws = judged("laplace", posterior, self.weighted, self.mixture, run)
-        heaviest = self.mixture.gaussians[0]
-        draws.checks.append(modes.mode_note(self.mode))
-        draws.details |= modes.mode_details(self.mode) | {
-            "modes": len(self.mixture.parts),
+        """Return the draws, with the checks of the weights and of the search."""
+        mixture = self.modes.mixture
+        draws = judged("laplace", posterior, self.weighted, mixture, run)
+        heaviest = mixture.gaussians[0]
+        draws.checks += [*self.modes.checks, mode_note(self.modes.best)]
+        draws.details |= mode_details(self.modes.best) | {
+            "modes": len(mixture.parts),
             "rank": len(heaviest.values),
             "informed_directions": int((heaviest.values > 1).sum()),
-            "laplace_log_evidence": self.mixture.log_evidence,
+            "laplace_log_evidence": mixture.log_evidence,
         }
         if not self.weighted.passes(run):
             draws.model = for_gaussian_draws(posterior.model, posterior.split(heaviest.mean)[0])
@@ -34,21 +37,20 @@ class Approximation:
 
 
 def run(posterior: Posterior, settings: EngineSettings, run: Run) -> Draws:
+    """Approximate the posterior by Laplace's method."""
     return approximate(posterior, settings, run).draws(posterior, run)
 
 
 def approximate(
     posterior: Posterior, settings: EngineSettings, run: Run, least_efficiency: float = 0.05
 ) -> Approximation:
-    copied = posterior.model.traits.overparameterised
-    mode = (modes.best_mode if copied else modes.first_mode)(posterior, settings, run)
-    gaussian = modes.gaussian_at(posterior, settings, run, mode)
-    mixture = Mixture.by_evidence([gaussian])
+    """Return the tested approximation. Drawing ends early where fewer than `least_efficiency` of the draws count."""
+    modes = Modes(posterior, settings, run)
+    mixture = (modes.search() if modes.is_cheap else modes).mixture
     weighted = weigh(posterior, mixture.defensive(), run, least_efficiency=least_efficiency)
     # Weights say nothing about a mode that no draw comes near, so a pass always calls for the search.
-    worthwhile = modes.restarts_are_cheap(posterior) and not run.out_of_time
-    if not copied and not weighted.interrupted and (weighted.passes(run) or worthwhile):
-        mixture = modes.all_gaussians(posterior, settings, run, mode, gaussian)
-        if mixture.gaussians != [gaussian]:
-            weighted = weigh(posterior, mixture.defensive(), run, least_efficiency=least_efficiency)
-    return Approximation(mode, mixture, weighted)
+    if weighted.passes(run) and modes.search().mixture.gaussians != mixture.gaussians:
+        mixture = modes.mixture
+        weighted = weigh(posterior, mixture.defensive(), run, least_efficiency=least_efficiency)
+    ridge = Ridge(posterior, mixture, run)
+    return Approximation(modes, ridge, ridge.examined(weighted, mixture.defensive()))

@@ -7,13 +7,13 @@ import jax
 import numpy as np
 
 from pdeinfer.engines.approximate.importance import judged, weigh
+from pdeinfer.engines.approximate.ridge import Ridge
 from pdeinfer.engines.approximate.variational import Scaling, Variational
 from pdeinfer.engines.execution.run import Draws, Run
-from pdeinfer.engines.optimise import modes
+from pdeinfer.engines.optimise.modes import Modes
 from pdeinfer.errors import InputError
 from pdeinfer.posterior.adam import Adam
 from pdeinfer.posterior.checks import Check
-from pdeinfer.posterior.gaussian.low_rank import laplace
 from pdeinfer.posterior.model import Array
 from pdeinfer.posterior.posterior import Posterior, Potential
 from pdeinfer.problem.settings import EngineSettings
@@ -34,16 +34,17 @@ def run(posterior: Posterior, settings: EngineSettings, run: Run) -> Draws:
             'use "low-rank"'
         )
     to_mode = settings.model_copy(update={"iterations": None, "rank": None, "hessian": "gauss-newton"})
-    mode = modes.best_mode(posterior, to_mode, run)
-    scaling = Scaling.of(laplace(posterior, mode), rank, rigid=posterior.model.traits.overparameterised)
+    modes = Modes(posterior, to_mode, run)
+    mixture = (modes.search() if modes.is_cheap else modes).mixture
+    scaling = Scaling.of(mixture.gaussians[0], rank, rigid=posterior.model.traits.overparameterised)
     window = 250 if posterior.potential else 40
     ascent = _Ascent(scaling, _gradients(posterior), run.rng(35))
     ascent.run(window, settings.iterations or 80 * window, run)
     fitted = Variational(scaling, ascent.average)
     weighted = weigh(posterior, fitted, run, count=0 if ascent.interrupted else None)
-    draws = judged("vi", posterior, weighted, fitted, run)
+    draws = judged("vi", posterior, Ridge(posterior, mixture, run).examined(weighted, fitted), fitted, run)
     if weighted.passes(run):
-        draws.checks.append(modes.single_mode_check(posterior, to_mode, run, mode, scaling.laplace))
+        draws.checks += modes.checks_of_one_peak(fitted.mean)
     detail = f"{'levelled off' if ascent.settled else 'still rising'} at {ascent.bound:.1f} after {ascent.steps} steps"
     draws.checks.append(Check("lower bound", ascent.settled, detail, "Raise `iterations` under [engine].", "note"))
     draws.details |= {

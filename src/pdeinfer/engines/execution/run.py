@@ -15,6 +15,13 @@ from pdeinfer.posterior.posterior import Posterior
 from pdeinfer.progress import Progress, unwatched
 
 
+class Search(NamedTuple):
+    """What a scan of the prior has found."""
+
+    starts: list[np.ndarray]  # the model's latents near each mode, the heaviest first
+    check: Check
+
+
 @dataclass(frozen=True)
 class Run:
     seed: int = 0
@@ -25,6 +32,12 @@ class Run:
     checkpoint: Checkpoint | None = None
     solves_remotely: bool = False  # whether the model itself sends each solve to the user's executor
     collective: bool = False  # whether all MPI ranks go by the first one's clock
+    search: Search | None = None  # once it has been made
+
+    @property
+    def start(self) -> np.ndarray | None:
+        """The model's latents near the heaviest mode, if a search has found one."""
+        return next(iter(self.search.starts), None) if self.search else None
 
     @property
     def out_of_time(self) -> bool:

@@ -272,6 +272,7 @@ class _Chains:
 
     def draws(self, engine: str) -> Draws:
         convergence, stats = self._convergence(), self.record.stats()
+        self.details["least_ess"] = convergence.least_ess
         return Draws(
             engine,
             self.record["latents"],

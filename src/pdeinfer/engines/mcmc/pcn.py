@@ -9,7 +9,7 @@ from pdeinfer.engines.approximate.population import MOST_ADAPTED, adapted
 from pdeinfer.engines.execution.run import Draws, Run
 from pdeinfer.engines.mcmc import starts, step_size
 from pdeinfer.engines.mcmc.chains import Stats, chain_count, run_chains
-from pdeinfer.engines.optimise import modes
+from pdeinfer.engines.optimise.modes import Modes
 from pdeinfer.posterior.gaussian.low_rank import Gaussian
 from pdeinfer.posterior.gaussian.mixture import Mixture
 from pdeinfer.posterior.linearised import with_derivatives
@@ -21,20 +21,14 @@ _ACCEPTANCE = 0.3
 
 def run(posterior: Posterior, settings: EngineSettings, run: Run) -> Draws:
     """Sample by pCN about the heaviest mode."""
-    smooth = with_derivatives(posterior)
-    mode = modes.first_mode(smooth, settings, run)
-    found = modes.all_gaussians(smooth, settings, run, mode, modes.gaussian_at(smooth, settings, run, mode))
-    return sample(
-        posterior,
-        settings,
-        run,
-        found,
-        adapted(posterior, found, run).proposal if posterior.size <= MOST_ADAPTED else None,
-    )
+    modes = Modes(with_derivatives(posterior), settings, run).search()
+    jumps = adapted(posterior, modes.mixture, run).proposal if posterior.size <= MOST_ADAPTED else None
+    return sample(posterior, settings, run, modes, jumps)
 
 
-def sample(posterior: Posterior, settings: EngineSettings, run: Run, found: Mixture, jumps: Mixture | None) -> Draws:
+def sample(posterior: Posterior, settings: EngineSettings, run: Run, modes: Modes, jumps: Mixture | None) -> Draws:
     """Run pCN chains. `jumps` is an independence proposal, tried once a draw; by default, one between modes."""
+    found = modes.search().mixture
     if jumps is None and len(found.parts) > 1:
         jumps = found.defensive()
     warmup = 100 if settings.warmup is None else settings.warmup
@@ -42,6 +36,7 @@ def sample(posterior: Posterior, settings: EngineSettings, run: Run, found: Mixt
     sampler = CrankNicolson(posterior, found.gaussians[0], jumps, steps, settings.step_size, warmup=warmup)
     points = starts.around_modes(posterior, found, chain_count(settings.chains), run)
     draws = run_chains("pcn", posterior, sampler, points, run)
+    draws.checks += modes.checks
     draws.details |= {key: float(draws.stats[key].mean()) for key in ("acceptance_rate", "step_size")}
     return draws
 

@@ -14,7 +14,7 @@ from pdeinfer.engines.execution.run import Draws, Run
 from pdeinfer.engines.mcmc.chains import Stats, chain_count, run_chains
 from pdeinfer.engines.mcmc.minibatch_laplace import batched_laplace
 from pdeinfer.engines.mcmc.step_size import Adaptive, adapted
-from pdeinfer.engines.optimise import modes
+from pdeinfer.engines.optimise.modes import Modes
 from pdeinfer.posterior.gaussian.low_rank import Gaussian
 from pdeinfer.posterior.gaussian.mixture import HeavyTailed
 from pdeinfer.posterior.minibatches import Batched
@@ -29,9 +29,9 @@ def run(posterior: Posterior, settings: EngineSettings, run: Run) -> Draws:
     """Sample by stochastic-gradient Langevin dynamics, and test the draws' Gaussian by importance sampling."""
     batched = Batched(posterior.statement, posterior.model, posterior.noise, settings.batch, run.seed)
     sample = batched.batch(0) if batched.count else batched.rest
-    mode = modes.best_mode(sample, settings, run)
-    rough = modes.gaussian_at(sample, settings, run, mode)
-    gaussian = batched_laplace(batched, mode.latent, lambda: run.out_of_time) if batched.count else rough
+    modes = Modes(sample, settings, run)
+    rough = (modes.search() if modes.is_cheap else modes).mixture.gaussians[0]
+    gaussian = batched_laplace(batched, rough.mean, lambda: run.out_of_time) if batched.count else rough
     warmup = 100 if settings.warmup is None else settings.warmup
     gradient = batched.potential_and_gradient(gaussian.mean)[1]
     sampler = Langevin(batched, gaussian, gradient, settings.step_size, warmup=warmup)
@@ -43,7 +43,7 @@ def run(posterior: Posterior, settings: EngineSettings, run: Run) -> Draws:
         checks = [*weighted.checks(run), *chains.checks]
         return replace(chains, checks=checks, interrupted=chains.interrupted or weighted.interrupted)
     draws = weighted.draws("sgmcmc", run)
-    draws.checks.append(modes.single_mode_check(sample, settings, run, mode, rough))
+    draws.checks += modes.checks_of_one_peak(rough.mean)
     draws.details |= chains.details
     return draws
 

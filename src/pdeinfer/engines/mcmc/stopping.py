@@ -22,6 +22,7 @@ class Convergence:
     shortfall: float  # at most 1 once every check passes
     ess: dict[str, float]
     rhat: dict[str, float]
+    least_ess: float  # over the unknowns and fields
 
     @property
     def reached(self) -> bool:
@@ -51,8 +52,9 @@ def assess(monitor: Monitor, watched: np.ndarray, wanted: int) -> Convergence:
         checks.append(Check(f"ESS{name}", bool(ess[fewest] >= least_ess), enough, "Raise --max-time."))
         factors = [least_ess / ess[fewest], (rhat[highest] ** 2 - 1) / (most_rhat**2 - 1)]
         shortfall = max(shortfall, *np.nan_to_num(factors, nan=np.inf, posinf=np.inf))
+    least = np.nan_to_num(ess[varies & monitor.strict]).min(initial=watched[..., 0].size)
     by_name = [dict(zip(monitor.scalars, figures[:scalars].tolist(), strict=True)) for figures in (ess, rhat)]
-    return Convergence(checks, shortfall, *by_name)
+    return Convergence(checks, shortfall, by_name[0], by_name[1], float(least))
 
 
 def _varying(watched: np.ndarray, monitor: Monitor) -> np.ndarray:

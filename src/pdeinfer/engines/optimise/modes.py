@@ -1,4 +1,4 @@
-"""The search for every mode that holds real mass, and the Gaussians at them."""
+"""Every mode that holds real mass, with the Laplace approximation at each."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -7,6 +7,9 @@ from functools import partial
 import numpy as np
 
 from pdeinfer.engines.execution.run import Run
+from pdeinfer.engines.optimise.landscape import Landscape
+from pdeinfer.engines.optimise.scan import MOST_SCANNED, NEGLIGIBLE, TIME_RAN_OUT, Scan
+from pdeinfer.engines.optimise.search import is_scanned, searched
 from pdeinfer.errors import InferenceError
 from pdeinfer.posterior.checks import Check
 from pdeinfer.posterior.gaussian.low_rank import Gaussian, laplace
@@ -16,19 +19,17 @@ from pdeinfer.posterior.model import Cost
 from pdeinfer.posterior.posterior import Posterior
 from pdeinfer.problem.settings import EngineSettings
 
-_NEGLIGIBLE = 12.0  # in log evidence
-_SCREENED = 256
-_MOST_SCREENED_LATENTS = 10
 _CHEAP_WORK = 1e9  # rows * latents * the smaller of them: the cost of one Gauss-Newton step
-_REAL = np.log(100.0)  # the modes whose evidence is so close to the highest have their neighbours searched
-_MOST_SEARCHED = 12
+_REAL = np.log(100.0)  # in log evidence, below the highest
+_MOST_BATCHES = 12
+_IN_VAIN = 4  # so many of a scan's rivals in a row, all without mass, stand for the lighter ones too
 _STRETCHES, _JOLT = (3.0, 1.0, 2.0, 1.0), 0.5
 
 
 def first_mode(
     posterior: Posterior, settings: EngineSettings, run: Run, start: np.ndarray | None = None, *, rough: bool = False
 ) -> Mode:
-    """A `rough` one is only the start of the search on a finer mesh."""
+    """Return the mode that one descent finds. A `rough` one is only the start of the search on a finer mesh."""
     run.progress("finding the mode" + " on a coarser mesh" * rough, None)
     return find_mode(
         posterior,
@@ -40,116 +41,197 @@ def first_mode(
     )
 
 
-def restarts_are_cheap(posterior: Posterior) -> bool:
-    rows, size = len(posterior.noise.observed), posterior.size
-    return size <= 4000 and rows * size * min(rows, size) <= _CHEAP_WORK
-
-
-def other_modes(posterior: Posterior, starts: np.ndarray, run: Run, known: Mode, slack: float = 0.0) -> list[Mode]:
-    """Rough descents from `starts`, which may end at `known` again. Only those of some height are kept.
-
-    `slack` is how far off their heights may be.
-    """
-    if len(starts) and (rough := posterior.rough) is not posterior:
-        with suppress(InferenceError):  # its modes are moved by its error at the known one
-            twin = find_mode(rough, known.latent, fit_noise=False)
-            shift, rise = known.latent - twin.latent, known.potential - twin.potential
-            error = abs(rough.log_density(known.latent[None])[0] + known.potential)
-            found = other_modes(rough, starts, run, twin, 4 * error)
-            return [replace(mode, latent=mode.latent + shift, potential=mode.potential + rise) for mode in found]
-    modes, noise = [], posterior.split(known.latent)[1]  # a rival fits about as well, so its noise is about the same
-    descend = partial(find_mode, anneal=True, fit_noise=False, tolerance=0.1, iterations=100)
-    for start in starts:
-        run.progress("looking for other modes", None)
-        with suppress(InferenceError):
-            modes.append(descend(posterior, np.append(start, noise), stop=lambda: run.out_of_time))
-    return [mode for mode in modes if mode.potential < known.potential + 3 * _NEGLIGIBLE + slack]
-
-
-def best_mode(posterior: Posterior, settings: EngineSettings, run: Run, start: np.ndarray | None = None) -> Mode:
-    mode = first_mode(posterior, settings, run, start)
-    starts = _starts(posterior, settings.restarts if restarts_are_cheap(posterior) else 0, run)
-    rivals = other_modes(posterior, starts, run, mode)
-    rival = min(rivals, key=lambda rival: rival.potential, default=mode)
-    if rival.potential >= mode.potential - 0.5:
-        return mode
-    return min(mode, first_mode(posterior, settings, run, rival.latent), key=lambda each: each.potential)
-
-
 def gaussian_at(posterior: Posterior, settings: EngineSettings, run: Run, mode: Mode) -> Gaussian:
+    """Return the Laplace approximation that the settings ask for."""
     run.progress("Laplace approximation", None)
     return laplace(posterior, mode, settings.rank, settings.hessian)
 
 
-def all_gaussians(posterior: Posterior, settings: EngineSettings, run: Run, mode: Mode, first: Gaussian) -> Mixture:
-    """`first` and the Gaussians at the other modes, the heaviest first."""
-    gaussians = [first]
-
-    def is_new(candidate: Mode) -> bool:
-        return all(np.sum(gaussian.whiten(candidate.latent) ** 2) > 4 for gaussian in gaussians)
-
-    def search(starts: np.ndarray) -> None:
-        for rough in other_modes(posterior, starts, run, mode):
-            if is_new(rough) and is_new(polished := first_mode(posterior, settings, run, rough.latent)):
-                gaussians.append(gaussian_at(posterior, settings, run, polished))
-        gaussians.sort(key=lambda gaussian: -gaussian.log_evidence)
-
-    search(_starts(posterior, settings.restarts, run))
-    searched: list[Gaussian] = []
-    while _has_branches(posterior) and len(searched) < _MOST_SEARCHED and not run.out_of_time:
-        best = next((gaussian for gaussian in gaussians if gaussian not in searched), None)
-        if best is None or not best.log_evidence > gaussians[0].log_evidence - _REAL:
-            break
-        searched.append(best)
-        count = settings.restarts * (3 if len(gaussians) > 1 and best is gaussians[0] else 1)
-        search(_neighbours(posterior.split(best.mean)[0], count, run.rng(42, len(searched))))
-    return Mixture.by_evidence([g for g in gaussians if g.log_evidence > gaussians[0].log_evidence - _NEGLIGIBLE])
-
-
-def single_mode_check(posterior: Posterior, settings: EngineSettings, run: Run, mode: Mode, found: Gaussian) -> Check:
-    """For an approximation with one peak, whose weights say nothing about a mode that no draw comes near."""
-    mixture = all_gaussians(posterior, settings, run, mode, found)
-    elsewhere = sum(share for part, share in zip(mixture.parts, mixture.shares, strict=True) if part is not found)
-    detail = f"other modes found from prior draws hold {elsewhere:.1%} of the mass (limit 1%)"
-    return Check("other modes", bool(elsewhere < 0.01), detail, 'Use engine = "auto", which weighs all modes.')
-
-
 def mode_note(mode: Mode) -> Check:
+    """Return whether the descent converged."""
     detail = f"{'converged' if mode.converged else 'not converged'} after {mode.iterations} iterations"
     return Check("mode", mode.converged, detail, "Raise `iterations` under [engine], or --max-time.", "note")
 
 
 def mode_details(mode: Mode) -> dict[str, float]:
+    """Return the figures of the descent that a result stores."""
     return {"iterations": mode.iterations, "hessian_products": mode.products, "log_density": -float(mode.potential)}
 
 
-def _has_branches(posterior: Posterior) -> bool:
-    """A free field that is seen through a nonlinear expression may take any of its roots in each region.
+class Modes:
+    """The mode of one descent, and after `search` all the others. Each engine starts from here."""
 
-    That makes so many modes that prior draws miss the heaviest. But it has neighbours that differ in one region.
-    """
-    return (
-        posterior.model.traits.cost == Cost.FORMULA
-        and posterior.model.traits.linear
-        and not posterior.model.traits.near_fit_only
-    )
+    def __init__(
+        self, posterior: Posterior, settings: EngineSettings, run: Run, start: np.ndarray | None = None
+    ) -> None:
+        self.posterior = posterior
+        self.settings = settings
+        self.run = run
+        self.checks: list[Check] = []  # of the search
+        self._gaussians: dict[Mode, Gaussian] = {}
+        self._searched = False
+        if start is None and posterior.model.traits.start is None and settings.hessian != "bfgs":
+            start = run.start  # BFGS learns its Hessian on the way, and so must come from afar
+        try:
+            self._found = [first_mode(posterior, settings, run, start)]
+        except InferenceError:  # the solve fails at the priors' medians, but perhaps not everywhere
+            self._found = []
+            if not is_scanned(posterior, settings) or not self.search()._found:
+                raise
 
+    @property
+    def best(self) -> Mode:
+        """The mode of the highest density."""
+        return min(self._found, key=lambda mode: mode.potential)
 
-def _neighbours(latent: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
-    """Half of them are stretched, since descents favour the roots nearest to the prior's mean."""
-    return np.outer(np.resize(_STRETCHES, count), latent) + _JOLT * rng.standard_normal((count, len(latent)))
+    @property
+    def mixture(self) -> Mixture:
+        """The Gaussians of the modes that have any mass, the heaviest first."""
+        gaussians = sorted(map(self.gaussian, self._found), key=lambda gaussian: -gaussian.log_evidence)
+        return Mixture.by_evidence([g for g in gaussians if not g.log_evidence < self._evidence - NEGLIGIBLE])
 
+    @property
+    def is_cheap(self) -> bool:
+        """Whether a search is worth making before it is known to be needed."""
+        rows, size = len(self.posterior.noise.observed), self.posterior.size
+        return size <= 4000 and rows * size * min(rows, size) <= _CHEAP_WORK
 
-def _starts(posterior: Posterior, count: int, run: Run) -> np.ndarray:
-    """Mirrored pairs, which find the twin of a symmetric mode; and in few dimensions the best of many draws too."""
-    rng, size = run.rng(34), posterior.model.size
-    if posterior.model.traits.near_fit_only or not count or not size or not len(posterior.noise.observed):
-        return np.empty((0, size))
-    half = rng.standard_normal(((count + 1) // 2, size))
-    starts = np.vstack([half, -half])[:count]
-    if size > _MOST_SCREENED_LATENTS or run.out_of_time:
-        return starts
-    rough = posterior.rough
-    screened = _SCREENED if (traits := rough.model.traits).batched else int(np.clip(2e7 / traits.work, 32, _SCREENED))
-    draws = np.hstack([rng.standard_normal((screened, size)), np.zeros((screened, posterior.noise.size))])
-    return np.vstack([draws[np.argsort(-rough.log_density(draws))[: len(half)], :size], starts])
+    def gaussian(self, mode: Mode) -> Gaussian:
+        """Return the Laplace approximation at one of the modes."""
+        if mode not in self._gaussians:
+            self._gaussians[mode] = gaussian_at(self.posterior, self.settings, self.run, mode)
+        return self._gaussians[mode]
+
+    def search(self) -> "Modes":
+        """Look for the other modes, once: by a scan in few latents, and by restarts in many."""
+        posterior = self.posterior
+        wanted = self.settings.restarts and posterior.model.size and len(posterior.noise.observed)
+        if self._searched or not wanted or posterior.model.traits.near_fit_only:
+            return self
+        self._searched = True
+        if search := self.run.search or searched(posterior, self.settings, self.run)[1].search:
+            self._add_in_turn(search.starts)
+            self.checks = [search.check]
+        else:
+            self._restart()
+        if self.run.out_of_time:
+            self.checks = [TIME_RAN_OUT]
+        return self
+
+    def checks_of_one_peak(self, peak: np.ndarray) -> list[Check]:
+        """Return the checks of an approximation about `peak`, whose weights are blind to other modes."""
+        mixture = self.search().mixture
+        elsewhere = 1 - mixture.shares[np.argmin([np.sum(g.whiten(peak) ** 2) for g in mixture.gaussians])]
+        detail = f"other modes hold {elsewhere:.1%} of the mass (limit 1%)"
+        advice = 'Use engine = "auto", which weighs all modes.'
+        return self.checks if elsewhere < 0.01 else [Check("other modes", False, detail, advice)]
+
+    @property
+    def _evidence(self) -> float:
+        return max(self.gaussian(mode).log_evidence for mode in self._found)
+
+    def _add(self, start: np.ndarray) -> float | None:
+        """Returns the log evidence of the mode that `start` leads to, less the highest; None unless it is new."""
+        posterior, start = self.posterior, start[: self.posterior.model.size]
+
+        def is_new(latent: np.ndarray, potential: float) -> bool:
+            near = (mode for mode in self._found if potential > mode.potential - 2)
+            return all(np.sum(self.gaussian(mode).whiten(latent) ** 2) > 4 for mode in near)
+
+        # A rival fits about as well as the best mode, and so has its noise, unless that one is false.
+        noises = [np.zeros(posterior.noise.size), *([posterior.split(self.best.latent)[1]] if self._found else [])]
+        predicted = posterior.predict(start[None])[0]
+        potentials = [posterior.misfit_and_slopes(predicted, z)[0] + (z @ z + start @ start) / 2 for z in noises]
+        start = np.append(start, noises[np.argmin(potentials)])
+        with suppress(InferenceError):
+            if posterior.model.traits.overparameterised:  # a mode has countless copies, so one is kept
+                self._found.append(first_mode(posterior, self.settings, self.run, start))
+                self._found = [self.best]
+            elif is_new(start, min(potentials)):
+                mode = first_mode(posterior, self.settings, self.run, start)
+                if not is_new(mode.latent, mode.potential):
+                    return None
+                evidence = self.gaussian(mode).log_evidence
+                self._found.append(mode)
+                return evidence - self._evidence
+        return None
+
+    def _add_in_turn(self, starts: list[np.ndarray]) -> None:
+        in_vain = 0
+        for start in starts:
+            if in_vain == _IN_VAIN or (self._found and self.run.out_of_time):
+                break
+            if (evidence := self._add(start)) is not None:
+                in_vain = 0 if evidence > -NEGLIGIBLE else in_vain + 1
+
+    def _restart(self) -> None:
+        """Descents from prior draws, for as long as they turn up modes of real mass."""
+        posterior, count, traits = self.posterior, self.settings.restarts, self.posterior.model.traits
+        if traits.overparameterised:
+            lower = [
+                mode for mode in self._descents(self._prior_draws(0)) if mode.potential < self.best.potential - 0.5
+            ]
+            self._add_in_turn([mode.latent for mode in sorted(lower, key=lambda mode: mode.potential)[:1]])
+            return
+        if 0 < (scalars := posterior.unknowns.size) <= MOST_SCANNED:
+            held = self.best.latent[scalars : posterior.model.size]
+            others = Scan(Landscape(posterior.rough, self.run, held)).heaviest()[:count]
+            self._descend_from([np.append(basin.point, held) for basin in others if not self._is_known(basin.point)])
+        for batch in range(1, _MOST_BATCHES + 1):
+            new = self._descend_from(self._prior_draws(batch - 1))
+            landscape = Landscape(posterior, self.run)
+            doubt = landscape.doubt((self.best.local.linear.value - posterior.noise.observed) / landscape.sd)
+            # A free field that is seen through a nonlinear expression may take any of its roots in each region.
+            if branches := traits.cost == Cost.FORMULA and traits.linear:
+                self._search_neighbours()
+            if (complete := branches or (not new and (doubt < 2 or batch >= 4))) or self.run.out_of_time:
+                break
+        detail = f"descents from {batch * count} prior draws" + " still led to new modes" * (not complete)
+        self.checks = [Check("other modes", complete, detail, "Narrow the priors, or raise `restarts` under [engine].")]
+
+    def _is_known(self, scalars: np.ndarray) -> bool:
+        gaussian = self.gaussian(self.best)
+        return bool(np.all((scalars - gaussian.mean[: len(scalars)]) ** 2 < gaussian.variance(slice(len(scalars)))))
+
+    def _search_neighbours(self) -> None:
+        """Prior draws miss the heaviest of so many modes, but it has neighbours that differ in one region."""
+        searched: list[Gaussian] = []
+        while len(searched) < _MOST_BATCHES and not self.run.out_of_time:
+            gaussians = self.mixture.gaussians
+            best = next((gaussian for gaussian in gaussians if gaussian not in searched), None)
+            if best is None or not best.log_evidence > gaussians[0].log_evidence - _REAL:
+                break
+            searched.append(best)
+            count = self.settings.restarts * (3 if len(self._found) > 1 and best is gaussians[0] else 1)
+            latent = self.posterior.split(best.mean)[0]
+            jolts = _JOLT * self.run.rng(42, len(searched)).standard_normal((count, len(latent)))
+            # Half of them are stretched, since descents favour the roots nearest to the prior's mean.
+            self._descend_from(list(np.outer(np.resize(_STRETCHES, count), latent) + jolts))
+
+    def _prior_draws(self, batch: int) -> list[np.ndarray]:
+        """In mirrored pairs, which find the twin of a symmetric mode."""
+        count = self.settings.restarts
+        half = self.run.rng(34, *[batch][:batch]).standard_normal(((count + 1) // 2, self.posterior.model.size))
+        return [*half, *-half][:count]
+
+    def _descend_from(self, starts: list[np.ndarray]) -> bool:
+        """Returns whether they led to a new mode of real mass."""
+        evidence = [self._add(mode.latent) for mode in self._descents(starts)]
+        return any(each is not None and each > -_REAL for each in evidence)
+
+    def _descents(self, starts: list[np.ndarray]) -> list[Mode]:
+        """Loose ones on the rough model, moved by its error at the best mode. Those far below that are dropped."""
+        known = twin = self.best
+        rough, slack, modes = self.posterior, 3 * NEGLIGIBLE, []
+        if starts and rough.coarse is not None:
+            with suppress(InferenceError):
+                twin = find_mode(rough.rough, known.latent, fit_noise=False)
+                rough = rough.rough
+                slack += 4 * abs(rough.log_density(known.latent[None])[0] + known.potential)
+        descend = partial(find_mode, rough, anneal=True, fit_noise=False, tolerance=0.1, iterations=100)
+        for start in starts:
+            self.run.progress("looking for other modes", None)
+            with suppress(InferenceError):
+                modes.append(descend(np.append(start, rough.split(known.latent)[1]), stop=lambda: self.run.out_of_time))
+        kept = [mode for mode in modes if mode.potential < twin.potential + slack]
+        return [replace(mode, latent=mode.latent + known.latent - twin.latent) for mode in kept]

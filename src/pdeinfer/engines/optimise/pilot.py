@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from pdeinfer.engines.execution.run import Run
-from pdeinfer.engines.optimise import modes
+from pdeinfer.engines.optimise.modes import Modes
 from pdeinfer.posterior.gaussian import sandwich
 from pdeinfer.posterior.linearised import with_derivatives
 from pdeinfer.posterior.posterior import Posterior
@@ -27,5 +27,6 @@ def with_final_noise(
     if not needs_pilot(posterior) or settings.kind == "dropout":
         return posterior, start
     pilot = with_derivatives(replace(posterior, noise=sandwich.pilot_noise(posterior)))
-    mode = (modes.best_mode if search else modes.first_mode)(pilot, settings, run, start)
+    modes = Modes(pilot, settings, run, start)
+    mode = (modes.search() if search and modes.is_cheap else modes).best
     return replace(posterior, noise=sandwich.adjusted_noise(pilot, mode)), posterior.split(mode.latent)[0]

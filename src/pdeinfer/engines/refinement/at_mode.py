@@ -184,18 +184,11 @@ class AtMode:
         return None
 
     def _refitted(self, model: Refinable) -> Fit | None:
-        """A very coarse model may have led to a false mode, so the search then starts afresh as well."""
         noise = self.fit.posterior.split(self.fit.mode.latent)[1]
-        starts = [np.append(model.prior.adopt(self.fit.model.prior, self.fit.centre), noise)]
-        if self.error.shift > 10 and model.traits.batched and starts[0].any():
-            starts.append(np.zeros_like(starts[0]))
-        fits = []
-        for start in starts:
-            with suppress(InferenceError):  # the solve fails at that start
-                fits.append(fitted(replace(self.fit.posterior, model=model), start, self.settings, self.run))
-        if (best := min(fits, key=lambda fit: fit.mode.potential, default=None)) is not None:
-            model.centre_on(best.centre)
-        return best
+        start = np.append(model.prior.adopt(self.fit.model.prior, self.fit.centre), noise)
+        with suppress(InferenceError):  # the solve fails at that start
+            return fitted(replace(self.fit.posterior, model=model), start, self.settings, self.run)
+        return None
 
     def coarse_model(self) -> ForwardModel | None:
         """Return the cheapest model that is roughly right, if it is worth having beside the one that was chosen."""

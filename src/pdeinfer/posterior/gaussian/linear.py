@@ -17,6 +17,7 @@ class LinearGaussian:
     arrays with fewer rows than columns are factored in data space. JAX's are factored in double precision.
     """
 
+    mean: Array
     root: Array
 
     def __init__(

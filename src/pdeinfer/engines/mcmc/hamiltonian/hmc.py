@@ -13,7 +13,7 @@ from pdeinfer.engines.mcmc.hamiltonian import network_tuning
 from pdeinfer.engines.mcmc.hamiltonian.sampler import Hamiltonian
 from pdeinfer.engines.mcmc.hamiltonian.transitions import Tuning
 from pdeinfer.engines.mcmc.hamiltonian.transport import Transport, conditional
-from pdeinfer.engines.optimise import modes
+from pdeinfer.engines.optimise.modes import Modes
 from pdeinfer.errors import InputError
 from pdeinfer.posterior.gaussian.low_rank import Gaussian
 from pdeinfer.posterior.gaussian.mixture import Mixture
@@ -29,27 +29,26 @@ def run(posterior: Posterior, settings: EngineSettings, run: Run) -> Draws:
     return sample("hmc", posterior, settings, run)
 
 
-def sample(name: str, posterior: Posterior, settings: EngineSettings, run: Run, found: Mixture | None = None) -> Draws:
-    """Run chains of hmc or nuts, by `name`. `found` spares the search for modes."""
+def sample(name: str, posterior: Posterior, settings: EngineSettings, run: Run, modes: Modes | None = None) -> Draws:
+    """Run chains of hmc or nuts, by `name`. `modes` are those that are known already."""
     chains, model = chain_count(settings.chains), posterior.model
     sampler: Sampler
     if not isinstance(model, ConditionallyLinear):
-        sampler, points = _whitened(name, posterior, settings, run, chains, found)
+        modes = (modes or Modes(posterior, settings, run)).search()
+        sampler, points = _whitened(name, posterior, settings, run, chains, modes.mixture)
     elif isinstance(model, Traceable):
         sampler, points = _layered(name, posterior, settings, run, chains)
     else:
         sampler, points = _transported(name, posterior, settings, run, chains)
     draws = run_chains(name, posterior, sampler, points, run)
+    draws.checks += modes.checks if modes else []
     draws.details |= {key: float(draws.stats[key].mean()) for key in ("acceptance_rate", "step_size", "n_steps")}
     return draws
 
 
 def _whitened(
-    name: str, posterior: Posterior, settings: EngineSettings, run: Run, chains: int, found: Mixture | None
+    name: str, posterior: Posterior, settings: EngineSettings, run: Run, chains: int, found: Mixture
 ) -> tuple[Hamiltonian, np.ndarray]:
-    if found is None:
-        mode = modes.first_mode(posterior, settings, run)
-        found = modes.all_gaussians(posterior, settings, run, mode, modes.gaussian_at(posterior, settings, run, mode))
     heaviest = found.gaussians[0]
     informed = np.abs(heaviest.values) > _INFORMED
     metric = replace(heaviest, vectors=heaviest.vectors[informed], values=heaviest.values[informed])

@@ -1,0 +1,120 @@
+"""Curved ridges, followed by randomised maximum likelihood (Oliver, He and Reynolds 1996).
+
+A Gaussian on a short straight piece of a ridge has even importance weights, since no draw sees the rest. The modes
+under perturbed data and prior means lie all along it. They test a proposal, and their local Gaussians make one.
+"""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy.linalg import block_diag
+
+from pdeinfer.engines.approximate.importance import Proposal, Weighted
+from pdeinfer.engines.approximate.population import MOST_ADAPTED
+from pdeinfer.engines.execution.run import Run
+from pdeinfer.engines.optimise.landscape import Landscape, OutOfTimeError
+from pdeinfer.engines.optimise.multistart import Descents
+from pdeinfer.posterior.gaussian.low_rank import Gaussian
+from pdeinfer.posterior.gaussian.mixture import HeavyTailed, Mixture
+from pdeinfer.posterior.posterior import Posterior
+
+_PROBES = 8  # mirrored pairs, twice as wide as a mode
+_STRAIGHT = 3.0  # the most that the predictions may bend over such a pair, in noise sd
+_WITNESSES, _KERNELS = 200, 400
+_UNCOVERED = np.log(8.0)  # a weight, over the mean weight
+_BANDWIDTHS = 0.6 * 0.5 ** np.arange(6)  # in prior sd
+
+
+@dataclass(eq=False)
+class Ridge:
+    """The posterior about its `modes`, with the noise held at the heaviest."""
+
+    posterior: Posterior
+    modes: Mixture
+    run: Run
+
+    @cached_property
+    def is_curved(self) -> bool:
+        """Whether the model is far from linear across a mode. It is not asked of many latents."""
+        model = self.posterior.model
+        if (
+            not 1 < model.size <= MOST_ADAPTED
+            or model.traits.overparameterised
+            or not len(self.posterior.noise.observed)
+        ):
+            return False
+        with suppress(OutOfTimeError):
+            for gaussian in self.modes.gaussians[:4]:
+                offsets = 2 * (gaussian.sample(self.run.rng(43), _PROBES) - gaussian.mean)
+                found = self._residuals(
+                    self.posterior.split(gaussian.mean + np.vstack([offsets, -offsets, 0 * offsets[0]]))[0]
+                )
+                if (np.linalg.norm((found[:_PROBES] + found[_PROBES:-1]) / 2 - found[-1], axis=1) > _STRAIGHT).any():
+                    return True
+            return False
+        return True
+
+    def examined(self, weighted: Weighted, proposal: Proposal) -> Weighted:
+        """Return `weighted`, with the share of randomised modes that `proposal` misses if it otherwise passes."""
+        if weighted.passes(self.run) and self.is_curved:
+            weighted.missed = np.nan
+            with suppress(OutOfTimeError):
+                latents, _, log_density = self._witnesses
+                excess = log_density - proposal.log_density(latents) - weighted.log_evidence
+                weighted.missed = float(np.mean(excess > _UNCOVERED)) if len(excess) else 0.0
+        return weighted
+
+    def proposal(self) -> Mixture | None:
+        """Return a kernel density with Gauss-Newton kernels, whose bandwidth best predicts other randomised modes."""
+        with suppress(OutOfTimeError):
+            if not self.is_curved or not len(held_out := self._witnesses[0]):
+                return None
+            latents, hessians, _ = self._randomised(_KERNELS * min(self.posterior.model.size - 1, 3), spread=1.25)
+            size = self.posterior.model.size
+            root = self.modes.gaussians[0].apply_root(np.eye(self.posterior.size)[size:])
+            noise = np.linalg.inv(root @ root.T) - np.eye(len(root))
+            first = self.modes.defensive()
+
+            def kernels(bandwidth: float) -> Mixture:
+                spectra = (np.linalg.eigh(block_diag(each + np.eye(size) / bandwidth**2, noise)) for each in hessians)
+                parts = [HeavyTailed(Gaussian(z, v.T, w)) for z, (w, v) in zip(latents, spectra, strict=True)]
+                return Mixture(
+                    [*parts, *first.parts], np.append(np.full(len(parts), 0.9 / len(parts)), first.shares / 10)
+                )
+
+            if len(latents):
+                return max(map(kernels, _BANDWIDTHS), key=lambda mixture: mixture.log_density(held_out).sum())
+        return None
+
+    @cached_property
+    def _witnesses(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        return self._randomised(_WITNESSES, spread=1.0)
+
+    @cached_property
+    def _landscape(self) -> Landscape:
+        return Landscape(self.posterior, self.run)
+
+    def _residuals(self, points: np.ndarray) -> np.ndarray:
+        noise, latent = self.posterior.noise, self.posterior.split(self.modes.gaussians[0].mean)[1]
+        with np.errstate(all="ignore"):
+            return np.asarray(
+                noise.whiten(self._landscape.predictions(points) - noise.observed, noise.observed, latent)
+            )
+
+    def _randomised(self, count: int, spread: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The latents, Hessians and log densities of those that have mass. Half start at a mode, half at their mean."""
+        self.run.progress("following a ridge", None)
+        posterior, rng = self.posterior, self.run.rng(44, count)
+        centres = spread * rng.standard_normal((count, posterior.model.size))
+        targets = spread * rng.standard_normal((count, len(posterior.noise.observed)))
+        starts = np.vstack([posterior.split(self.modes.sample(rng, count // 2))[0], centres[count // 2 :]])
+        signal = float(np.linalg.norm(np.nan_to_num(self._residuals(centres[:8])), axis=1).min() + 1)
+        descents = Descents(self._residuals, starts, np.ones(count), min(signal, 100), centres, targets)
+        descents.advance(15, precision=min(0.01, 0.2 / targets.shape[1]))
+        peak = self.modes.gaussians[0].mean
+        latents = np.hstack([descents.points, np.tile(posterior.split(peak)[1], (count, 1))])
+        log_density = posterior.log_density(latents)
+        kept = log_density > np.max(log_density) - 10 - posterior.model.size
+        return latents[kept], descents.hessians[kept], log_density[kept]

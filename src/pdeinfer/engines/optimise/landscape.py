@@ -1,0 +1,102 @@
+"""A least-squares stand-in for the posterior, which a search can evaluate at thousands of points."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import pairwise
+
+import numpy as np
+
+from pdeinfer.engines.execution.run import Run
+from pdeinfer.engines.execution.spread import spread
+from pdeinfer.posterior.likelihood.smoothing import excess_misfit
+from pdeinfer.posterior.model import Cost, ForwardModel
+from pdeinfer.posterior.posterior import Posterior
+
+_FLOOR = 1e-3  # of the signal: the least noise that is inferred
+
+
+class OutOfTimeError(Exception):
+    """The clock has ended a search."""
+
+
+@dataclass(eq=False)
+class Landscape:
+    """Rows are weighed as independent. Where the noise is inferred, each table's level is profiled out.
+
+    Its points are the model's first latents; the others are `held`.
+    """
+
+    posterior: Posterior
+    run: Run
+    held: np.ndarray = field(default_factory=lambda: np.zeros(0))
+
+    def __post_init__(self) -> None:
+        noise, tables = self.posterior.noise, self.posterior.statement.tables
+        self.size = self.posterior.model.size - len(self.held)
+        self.sd = np.asarray(noise.sd(noise.observed, np.zeros(noise.size)), float)
+        self._tables = [slice(*ends) for ends in pairwise(np.cumsum([0, *(len(table.value) for table in tables)]))]
+        inferred = {name for name, links in noise.links if links}
+        self._free = [rows for rows, table in zip(self._tables, tables, strict=True) if table.name in inferred]
+        centred = np.concatenate([table.value - table.value.mean() * (len(table.value) > 3) for table in tables])
+        self.signal = max(float(np.linalg.norm(centred / self.sd)), 1e-6 if self._free else len(centred) ** 0.5)
+        self._model = spread(self.posterior, self.run).model
+
+    def on(self, model: ForwardModel) -> "Landscape":
+        """Return the landscape of another discretisation."""
+        return replace(self, posterior=replace(self.posterior, model=model))
+
+    def predictions(self, points: np.ndarray) -> np.ndarray:
+        """Return the fitted rows at each point, in batches between which the clock is watched."""
+        latents = np.hstack([points, np.tile(self.held, (len(points), 1))])
+        batch = 32 if self._model.traits.cost >= Cost.CALL else 256
+        parts = [np.empty((0, len(self.sd)))]
+        for first in range(0, len(points), batch):
+            if self.run.out_of_time:
+                raise OutOfTimeError
+            parts.append(self._model.observe(latents[first : first + batch]))
+        return np.concatenate(parts)
+
+    def residuals(self, points: np.ndarray) -> np.ndarray:
+        """Return the errors over the noise's sd. Overflow counts as a huge error, and a failed solve gives NaN."""
+        with np.errstate(over="ignore"):
+            return np.clip((self.predictions(points) - self.posterior.noise.observed) / self.sd, -1e30, 1e30)
+
+    def weights(self, residuals: np.ndarray, window: np.ndarray | bool = True) -> np.ndarray:
+        """Return the factors on these residuals under which least squares lower the `misfit`."""
+        weights = np.ones_like(residuals) * window
+        for rows in self._free:
+            weights[:, rows] /= np.sqrt(self._variance(residuals[:, rows], weights[0, rows]))[:, None]
+        return weights
+
+    def misfit(self, residuals: np.ndarray, window: np.ndarray | bool = True) -> np.ndarray:
+        """Return the negative log likelihood of the rows in `window`, but for a constant; infinite if it failed."""
+        used = np.ones(len(self.sd)) * window
+        misfit = np.zeros(len(residuals))
+        for rows in self._tables:
+            own, counted = residuals[:, rows], used[rows]
+            misfit += counted.sum() * np.log(self._variance(own, counted)) if rows in self._free else own**2 @ counted
+        return np.nan_to_num(misfit / 2, nan=np.inf)
+
+    def _variance(self, residuals: np.ndarray, used: np.ndarray) -> np.ndarray:
+        return residuals**2 @ used / max(used.sum(), 1) + (_FLOOR * self.signal) ** 2 / len(self.sd)
+
+    @cached_property
+    def windows(self) -> list[np.ndarray]:
+        """Growing sets of the earliest rows. A fit to one leads to the next, where the whole record misleads."""
+        statement = self.posterior.statement
+        if "t" not in statement.domain.names:
+            return []
+        times = np.concatenate([table.points[:, statement.domain.names.index("t")] for table in statement.tables])
+        counts = len(times) * 0.6 ** np.arange(1, 9)
+        ends = np.unique(np.sort(times)[counts[counts > self.size + 1].astype(int)])
+        return [times <= end for end in ends if end < times.max()]
+
+    def doubt(self, residuals: np.ndarray) -> int:
+        """Grade a fit: 1 if it is worse than the stated noise or a smooth curve, 2 if it also leaves much signal."""
+        norm, rows = np.linalg.norm(residuals), len(residuals)
+        if self._free:
+            predicted = self.posterior.noise.observed + residuals * self.sd
+            poor = norm > self.signal / 2 or (excess_misfit(self.posterior.statement.tables, predicted) or 0) > 2
+        else:
+            poor = norm > 1.2 * np.sqrt(rows) + 2.5
+        return int(poor) * (2 if norm > 0.15 * self.signal else 1)

@@ -1,0 +1,162 @@
+"""The search that precedes refinement and sampling, on a discretisation that cannot hide a mode.
+
+A grid that is chosen at one mode says nothing of another. So the scan runs on a model that is roughly resolved across
+the prior, and refinement then starts from one that is resolved at every mode that the scan has found.
+"""
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from pdeinfer.engines.execution.run import Run, Search
+from pdeinfer.engines.optimise.landscape import Landscape, OutOfTimeError
+from pdeinfer.engines.optimise.scan import MOST_SCANNED, TIME_RAN_OUT, Scan, prior_points
+from pdeinfer.posterior.checks import Check
+from pdeinfer.posterior.posterior import Posterior
+from pdeinfer.posterior.refinement import Refinable, refine
+from pdeinfer.problem.settings import EngineSettings
+
+_ROUGH = 0.12  # the error that is allowed at a point of the prior, over that point's misfit
+_REACHES = 2.6, 4.0  # in prior sd: how far out that holds at first, and under a poor fit
+_FAR = 100  # times the signal: a point whose predictions are so far off needs no accuracy
+_MOST_WORK = 5e6  # of a solve in the scan
+_MOST_SCANS = 3
+
+
+def is_scanned(posterior: Posterior, settings: EngineSettings) -> bool:
+    """Return whether the modes are found by a scan, which needs few latents and a model that serves the whole prior."""
+    traits = posterior.model.traits
+    wanted = settings.restarts > 0 and len(posterior.noise.observed) > 0
+    return (
+        wanted and 0 < posterior.model.size <= MOST_SCANNED and not (traits.near_fit_only or traits.overparameterised)
+    )
+
+
+def searched(posterior: Posterior, settings: EngineSettings, run: Run) -> tuple[Posterior, Run]:
+    """Return `posterior` on a model that roughly resolves all its modes, and `run` with them as its `search`.
+
+    It may take half of the time that is left, so that a run that is cut short still has draws.
+    """
+    if not is_scanned(posterior, settings):
+        return posterior, run
+    first = Landscape(posterior, replace(run, deadline=(time.monotonic() + run.deadline) / 2))
+    scan, check = None, TIME_RAN_OUT
+    with suppress(OutOfTimeError):
+        if not isinstance(posterior.model, Refinable):
+            scan = Scan(first, effort=settings.restarts / 4)
+            check = scan.check()
+        else:
+            scan, excess = _resolved_scan(first, effort=settings.restarts / 4)
+            posterior = _resolved_at_rivals(scan, first).posterior
+            check = scan.check()
+            if check.passed and excess > 2 and scan.doubt > 1:
+                detail = "the fit is poor, and part of the prior needs a finer discretisation than a search can afford"
+                check = Check("other modes", False, detail, "Narrow the priors, or check the model.")
+    return posterior, replace(run, search=Search([basin.point for basin in scan.rivals()] if scan else [], check))
+
+
+@dataclass(eq=False)
+class _AtPoints:
+    """A `Level`: a landscape, whose residuals at `points` must be right to within `tolerance` of their norms."""
+
+    landscape: Landscape
+    points: np.ndarray
+    tolerance: Callable[[np.ndarray], np.ndarray | float]
+    most_work: float = np.inf
+    solvable: bool = False  # whether the points are known to have solutions
+
+    @cached_property
+    def norms(self) -> np.ndarray:
+        return np.linalg.norm(self._residuals, axis=1)
+
+    @cached_property
+    def errors(self) -> dict[str, np.ndarray]:
+        """By direction. Infinite where a solution exists and this model does not find it."""
+        self.landscape.run.progress("choosing the resolution", None)
+        errors = {}
+        for name, level in self._finer.items():
+            error = np.nan_to_num(np.linalg.norm(level._residuals - self._residuals, axis=1), nan=np.inf)
+            matters = np.minimum(level.norms, np.nan_to_num(self.norms)) < _FAR * self.landscape.signal
+            errors[name] = np.where(matters | self.solvable, error, 0.0)
+        return errors
+
+    def excess(self) -> dict[str, float]:
+        tolerance = self.tolerance(np.nan_to_num(self.norms))
+        return {name: float(np.max(error / tolerance)) for name, error in self.errors.items()}
+
+    def refined(self, directions: Sequence[str]) -> "_AtPoints | None":
+        level = self._finer[directions[0]]
+        return level if level.landscape.posterior.model.traits.work <= self.most_work else None
+
+    @cached_property
+    def _residuals(self) -> np.ndarray:
+        return self.landscape.residuals(self.points)
+
+    @cached_property
+    def _finer(self) -> dict[str, "_AtPoints"]:
+        model = self.landscape.posterior.model
+        assert isinstance(model, Refinable)
+        free = [name for name, each in model.directions.items() if not each.fixed and not each.adds_latents]
+        models = {name: model.finer(name) for name in free}
+        return {
+            name: replace(self, landscape=self.landscape.on(finer))
+            for name, finer in models.items()
+            if finer is not None and finer.affordable and finer.traits.work <= 3 * self.most_work
+        }
+
+
+def _resolved_scan(first: Landscape, effort: float) -> tuple[Scan, float]:
+    """The scan, and its model's error over what is allowed. It is repeated if its best fit calls for a finer model."""
+    model, size = first.posterior.model, first.size
+    assert isinstance(model, Refinable)
+    landscape = first.on((model.traits.work > _MOST_WORK / 10 and model.coarser()) or model)
+    centre = np.zeros(size)
+    reach = _REACHES[0]
+    allowed = _ROUGH
+    scan = None
+    for _ in range(_MOST_SCANS):
+        # Along each axis through the best fit, a small part of the signal shows that the rest would hide.
+        scores = reach * np.array([-1, -0.6, 0.6, 1] if model.traits.batched else [-1, 1])
+        points = np.where(np.eye(size, dtype=bool), scores[:, None, None], centre).reshape(-1, size)
+        if scan is None and model.traits.batched:
+            points = np.vstack([points, prior_points(first.posterior, size, 32, np.random.default_rng(0))[:16]])
+
+        def tolerance(norms: np.ndarray, allowed: float = allowed) -> np.ndarray:
+            return allowed * np.maximum(norms, first.signal / 20)
+
+        level = refine(_AtPoints(landscape, points, tolerance, _MOST_WORK), lambda: False)
+        excess = max(level.excess().values(), default=0.0)
+        if scan is not None and level.landscape is landscape:
+            break
+        landscape = level.landscape
+        near = [error[level.norms < 3 * first.signal].max(initial=0.0) for error in level.errors.values()]
+        scan = Scan(landscape, effort=effort, error=1.5 * min(float(np.linalg.norm(near)), _ROUGH * first.signal))
+        if scan.cut_short or not scan.basins:
+            break
+        centre = scan.rivals()[0].point
+        reach = _REACHES[scan.doubt > 1]
+        allowed = 2 * _ROUGH
+    assert scan is not None
+    return scan, excess
+
+
+def _resolved_at_rivals(scan: Scan, first: Landscape) -> Landscape:
+    """One mode need only keep its basin. Several must be right to about the noise, or some would be lost."""
+    if not (rivals := scan.rivals()) or scan.cut_short:
+        return first
+    if len(rivals) > 1:
+        level = _AtPoints(scan.landscape, np.array([basin.point for basin in rivals]), np.ones_like)
+        scan.error = min(scan.error, 2 * float(np.linalg.norm([each.max() for each in level.errors.values()])))
+        rivals = scan.rivals()
+    noise = 1 / first.weights(rivals[0].residuals[None]).max()
+    tolerance = 2 * noise if len(rivals) > 1 else max(2 * noise, first.signal / 20)
+    level = refine(
+        _AtPoints(first, np.array([basin.point for basin in rivals]), lambda _: tolerance, solvable=True), lambda: False
+    )
+    if len(rivals) > 1:
+        scan.confirm(level.landscape, error=tolerance)
+    return level.landscape
