@@ -9,16 +9,16 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from pdeinfer.errors import InferenceError, InputError
-    from pdeinfer.examples import copy_example, list_examples
-    from pdeinfer.inference import infer, posterior_of
-    from pdeinfer.posterior.taylor import taylor_test
-    from pdeinfer.problem_file import Problem, load
-    from pdeinfer.results.result import Result, load_result
-    from pdeinfer.studies.calibration import calibrate
-    from pdeinfer.studies.comparison import compare
-    from pdeinfer.studies.cross_validation import cross_validate
-    from pdeinfer.studies.simulation.simulate import simulate
+    from pdeinfer.errors import InferenceError as InferenceError, InputError as InputError
+    from pdeinfer.examples import copy_example as copy_example, list_examples as list_examples
+    from pdeinfer.inference import infer as infer, posterior_of as posterior_of
+    from pdeinfer.posterior.taylor import taylor_test as taylor_test
+    from pdeinfer.problem_file import Problem as Problem, load as load
+    from pdeinfer.results.result import Result as Result, load_result as load_result
+    from pdeinfer.studies.calibration import calibrate as calibrate
+    from pdeinfer.studies.comparison import compare as compare
+    from pdeinfer.studies.cross_validation import cross_validate as cross_validate
+    from pdeinfer.studies.simulation.simulate import simulate as simulate
 
 # Imported on first use, so that the command starts at once and `pdeinfer.stokes` needs no JAX.
 _HOMES = {
@@ -39,23 +39,7 @@ _HOMES = {
     "taylor_test": "posterior.taylor",
 }
 
-__all__ = [
-    "InferenceError",
-    "InputError",
-    "Problem",
-    "Result",
-    "calibrate",
-    "compare",
-    "copy_example",
-    "cross_validate",
-    "infer",
-    "list_examples",
-    "load",
-    "load_result",
-    "posterior_of",
-    "simulate",
-    "taylor_test",
-]
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

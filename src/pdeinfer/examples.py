@@ -16,13 +16,18 @@ def _folder() -> Path:
 
 
 def list_examples() -> dict[str, str]:
-    """The title of each, by name."""
+    """Return the title of each example, by name."""
     files = sorted(_folder().glob("*/problem.toml"))
     return {file.parent.name: tomllib.loads(file.read_text("utf-8")).get("title", "") for file in files}
 
 
 def copy_example(name: str, destination: str | os.PathLike[str] | None = None) -> Path:
-    """Copy an example into a new or empty folder, by default one of its own name. Gives the problem file's path."""
+    """Copy an example out of the package, and return the path of its problem file.
+
+    Args:
+        name: One of `list_examples()`.
+        destination: A new or empty folder; by default one of the example's name.
+    """
     if name not in list_examples():
         raise no_such("example", name, list_examples())
     target = Path(destination or name)

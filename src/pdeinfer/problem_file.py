@@ -41,7 +41,13 @@ class _Origin:
 
 
 class Problem(ProblemKeys):
-    """The keys are those of a problem file. Tables are read, and expressions checked, on first use of `statement`."""
+    """An inference problem. Tables are read, and expressions checked, on first use of `statement`.
+
+    Args:
+        **keys: Those of a problem file: title, fields, equations, initial, domain, boundary, constants, unknowns,
+            define, inputs, experiments, data, mantle, model, engine, predict and simulate. A data frame may stand
+            for a file, and a callable for `model`.
+    """
 
     _origin: _Origin = PrivateAttr(default_factory=_Origin)
 
@@ -75,11 +81,17 @@ class Problem(ProblemKeys):
         return self._origin.text if self._origin.text is not None else tomli_w.dumps(self._keys())
 
     def file_path(self, name: str) -> Path:
-        """Where a data file of this name is, or would be, looked for first."""
+        """Return where a data file of this `name` is, or would be, looked for first."""
         return self._origin.files.candidates(name)[0]
 
     def quantity(self, text: str, unit: str | None = None, on: str | Side | None = None) -> tuple[Quantity, ...]:
-        """Any expression in the problem's names, one `Quantity` for each component; `on` names a side for `dn`."""
+        """Return any expression in the problem's names, as one `Quantity` for each component.
+
+        Args:
+            text: The expression.
+            unit: To convert it to.
+            on: The side that `dn` and `normal()` refer to.
+        """
         scope = self._built()[1]
         scope.budget.operations = 0
         value = scope.value(text, side_named(scope.domain, on) if isinstance(on, str) else on)
@@ -88,7 +100,7 @@ class Problem(ProblemKeys):
         return tuple(quantities(text.strip(), value, scope, None if unit is None else parse_unit(unit)))
 
     def replace(self, **keys: Any) -> "Problem":
-        """A copy with other values for these top-level keys."""
+        """Return a copy in which the top-level `keys` have these values."""
         with at(self._origin.path):
             copy = Problem(**({name: getattr(self, name) for name in self.model_fields_set} | keys))
         files = self._origin.files
@@ -103,11 +115,11 @@ class Problem(ProblemKeys):
         return copy
 
     def holding_out(self, rows: Mapping[str, np.ndarray]) -> "Problem":
-        """A copy that also holds out these rows: by table name, a mask over the table's fitted rows."""
+        """Return a copy that also holds out `rows`: by table name, a mask over the table's fitted rows."""
         return self._with_records("held", {name: np.asarray(mask, bool) for name, mask in rows.items()})
 
     def with_values(self, values: Mapping[str, np.ndarray]) -> "Problem":
-        """A copy with other measurements: by table name, a value for each of the table's fitted rows."""
+        """Return a copy with other measured `values`: by table name, one for each of the table's fitted rows."""
         return self._with_records("value", {name: np.asarray(each, float) for name, each in values.items()})
 
     def _with_records(self, key: str, changes: Mapping[str, np.ndarray]) -> "Problem":
@@ -147,7 +159,7 @@ class Problem(ProblemKeys):
 
     @classmethod
     def unpack(cls, text: str, arrays: Mapping[str, np.ndarray]) -> "Problem":
-        """The problem that `pack` was given. Its tables are not read or judged again."""
+        """Return the problem whose `pack` gave `text` and `arrays`. Its tables are not read or judged again."""
 
         def restored(entry: dict[str, Any]) -> np.ndarray:
             flat = np.asarray(arrays[entry["array"]])
@@ -167,7 +179,12 @@ class Problem(ProblemKeys):
 
 
 def load(path: str | PathLike[str], data_dir: str | PathLike[str] | None = None) -> Problem:
-    """Read a problem file, or the problem.toml in a folder. Data files are beside it, or in `data_dir`."""
+    """Read a problem file.
+
+    Args:
+        path: The file, or a folder that holds a problem.toml.
+        data_dir: Where to look for data files, which are otherwise beside the problem file.
+    """
     path = Path(path)
     path = path / "problem.toml" if path.is_dir() else path
     if data_dir is not None and not Path(data_dir).is_dir():

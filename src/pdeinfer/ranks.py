@@ -33,7 +33,6 @@ class SingleRank:
 
     allreduce = reduce = alltoall = bcast
     gather = allgather
-    barrier = Barrier
 
 
 def launched() -> bool:

@@ -2,8 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 POSITIVE = "LogNormal(0, 0.3)"
 SERIES = {"table": {"t": [0, 0.13, 0.5, 1], "value": [1.0, 2.0, 0.5, 1.0]}}

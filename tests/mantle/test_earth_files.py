@@ -4,15 +4,14 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
+from pdeinfer.models.mantle.sheets import slab_tops
 
 import pdeinfer
 from pdeinfer.errors import InputError
 from pdeinfer.models.mantle.earth import sphere
-from pdeinfer.models.mantle.sheets import slab_tops
 
-PLACES = sphere.even_places(300)
+PLACES = sphere.fibonacci_lattice(300)
 
 
 @given(st.floats(-180, 180), st.floats(-90, 90), st.floats(5, 80), st.booleans())

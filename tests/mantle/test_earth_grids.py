@@ -9,7 +9,7 @@ from pdeinfer.models.mantle.earth import sphere
 from pdeinfer.models.mantle.structure import Structure
 
 LON, LAT, DEPTH = np.arange(0, 360.0, 4), np.arange(-90, 91.0, 4), np.array([100.0, 700, 1500, 2800])
-PLACES = sphere.even_places(300)
+PLACES = sphere.fibonacci_lattice(300)
 AGES = 90 + 89.9 * np.sin(np.radians(LON + LAT[:, None] / 7))
 LAND = np.broadcast_to(np.abs(LON - 180) > 50, AGES.shape)
 

@@ -5,8 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from scipy import integrate, stats
 
 import pdeinfer
@@ -30,10 +29,10 @@ def idealised():
 @given(st.floats(-150, 250), st.floats(1, 100), st.floats(1, 80))
 def test_a_slab_is_a_half_space_that_has_diffused(below, age, spread):
     def source(depth):
-        return structure.cooled(depth, age) * stats.norm.pdf(below, depth, spread)
+        return structure.half_space(depth, age) * stats.norm.pdf(below, depth, spread)
 
     expected = integrate.quad(source, max(below - 8 * spread, 0), max(below + 8 * spread, 0))[0]
-    assert structure.sunk(below, age, spread) == pytest.approx(expected, abs=1e-6)
+    assert structure.sunken_half_space(below, age, spread) == pytest.approx(expected, abs=1e-6)
 
 
 @settings(max_examples=15)

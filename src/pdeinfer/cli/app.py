@@ -1,4 +1,4 @@
-"""The list of commands, and the exit statuses."""
+"""The list of commands, and how their errors are reported."""
 
 import functools
 import gc
@@ -13,7 +13,7 @@ from pdeinfer import ranks
 from pdeinfer.caches import use_caches
 from pdeinfer.cli import commands, studies
 from pdeinfer.cli.console import say
-from pdeinfer.cli.status import Status
+from pdeinfer.cli.options import ExitStatus
 from pdeinfer.errors import InferenceError, InputError
 from pdeinfer.results.store import folder
 
@@ -28,7 +28,7 @@ app = typer.Typer(
 )
 
 
-def _with_status(command: Callable[..., Status]) -> Callable[..., None]:
+def _with_status(command: Callable[..., ExitStatus]) -> Callable[..., None]:
     @functools.wraps(command)
     def wrapped(**arguments: object) -> None:
         try:
@@ -36,10 +36,10 @@ def _with_status(command: Callable[..., Status]) -> Callable[..., None]:
             status = command(**arguments)
         except (InputError, InferenceError, OSError, MemoryError, BrokenExecutor) as error:
             say(f"error: {str(error) or 'out of memory'}", stderr=True)
-            status = Status.BAD_INPUT if isinstance(error, InputError) else Status.FAILED
+            status = ExitStatus.BAD_INPUT if isinstance(error, InputError) else ExitStatus.FAILED
         except KeyboardInterrupt:
             say("interrupted before there was a result to save", stderr=True)
-            status = Status.INTERRUPTED
+            status = ExitStatus.INTERRUPTED
         raise typer.Exit(status)
 
     return wrapped
@@ -65,6 +65,7 @@ for _command in (*commands.ALL, *studies.ALL):
 
 
 def main() -> None:
+    """Run the command with the arguments in `sys.argv`."""
     use_caches()
     folder.log.setLevel(logging.ERROR)  # the commands say the same among their results
     warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")  # as on a full disk

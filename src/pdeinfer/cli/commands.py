@@ -7,9 +7,9 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from pdeinfer.cli import options
 from pdeinfer.cli.console import console, processes, progress_bar, say, say_kept, show_table
-from pdeinfer.cli.options import DataDir, Engine, Ess, File, MaxTime, Model, Quiet, Seed, Settings, Workers, assignments
-from pdeinfer.cli.status import Status
+from pdeinfer.cli.options import ExitStatus, assignments, verdict
 from pdeinfer.errors import InferenceError, InputError
 from pdeinfer.interrupts import finishing
 from pdeinfer.results.store.folder import check_writable
@@ -31,18 +31,18 @@ def checked(file: Path, data_dir: Path | None) -> Any:
 
 
 def run(
-    file: File,
+    file: options.File,
     out: Annotated[Path, Option(metavar="DIR", help="The folder for the result.")] = Path("out"),
-    model: Model = None,
-    engine: Engine = None,
-    seed: Seed = None,
-    ess: Ess = None,
-    max_time: MaxTime = None,
-    data_dir: DataDir = None,
-    workers: Workers = None,
+    model: options.Model = None,
+    engine: options.Engine = None,
+    seed: options.Seed = None,
+    ess: options.Ess = None,
+    max_time: options.MaxTime = None,
+    data_dir: options.DataDir = None,
+    workers: options.Workers = None,
     resume: Annotated[bool, Option("--resume/--restart", help="Go on from a checkpoint of this same run.")] = True,
-    quiet: Quiet = False,
-) -> Status:
+    quiet: options.Quiet = False,
+) -> ExitStatus:
     """Infer the unknowns and fields, and save the result."""
     problem = checked(file, data_dir)
     check_writable(out)
@@ -63,10 +63,10 @@ def run(
         raise InferenceError(f"{broken.detail}; the draws so far are saved: run again to resume")
     if result.checkpoint and result.checkpoint.files:
         say("the same command goes on from where this run stopped")
-    return Status.INTERRUPTED if result.interrupted else Status.OK if result.trusted else Status.NOT_TRUSTED
+    return verdict(result.trusted, result.interrupted)
 
 
-def check(file: File, model: Model = None, data_dir: DataDir = None) -> Status:
+def check(file: options.File, model: options.Model = None, data_dir: options.DataDir = None) -> ExitStatus:
     """Show what was understood of a problem, without inference."""
     from pdeinfer.inference import with_settings
     from pdeinfer.models.registry import choose_model
@@ -87,18 +87,18 @@ def check(file: File, model: Model = None, data_dir: DataDir = None) -> Status:
     for note in ("", *statement.notes, *reasons):
         say(note)
     say(f"the problem is valid; model {kind}, engine {problem.engine.kind}")
-    return Status.OK
+    return ExitStatus.OK
 
 
 def simulate(
-    file: File,
+    file: options.File,
     out: Annotated[Path, Option(metavar="DIR", help="The folder for the tables.")] = Path("simulated"),
-    true: Settings = None,
+    true: options.Settings = None,
     noise: Annotated[str | None, Option(metavar="SD", help="The sd of every table's errors.")] = None,
-    seed: Seed = None,
-    data_dir: DataDir = None,
-    quiet: Quiet = False,
-) -> Status:
+    seed: options.Seed = None,
+    data_dir: options.DataDir = None,
+    quiet: options.Quiet = False,
+) -> ExitStatus:
     """Solve for stated true values, and make synthetic data."""
     from pdeinfer.problem_file import load
 
@@ -116,7 +116,7 @@ def simulate(
     say(f"saved in {out}: {', '.join(path.name for path in written if path.is_file())}")
     if made.tables:
         say(f"to infer from them: {shlex.join(['pdeinfer', 'run', str(file), '--data-dir', str(out)])}")
-    return Status.OK
+    return ExitStatus.OK
 
 
 def predict(
@@ -131,11 +131,11 @@ def predict(
     above: Annotated[str | None, Option(metavar="VALUE", help="Give the probability of exceeding this.")] = None,
     below: Annotated[str | None, Option(metavar="VALUE", help="Give the probability of staying under this.")] = None,
     unit: Annotated[str | None, Option(metavar="U", help="The unit of the answer.")] = None,
-    constants: Settings = None,
+    constants: options.Settings = None,
     file: Annotated[Path | None, Option("--file", metavar="FILE", help="Take [predict] from this file.")] = None,
     draws: Annotated[int | None, Option(metavar="N", help="How many of the stored draws to use.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON in place of a table.")] = False,
-) -> Status:
+) -> ExitStatus:
     """Predict from a saved result, without sampling again."""
     from pdeinfer.problem.messages import no_such
     from pdeinfer.problem.settings.predict import REDUCTIONS
@@ -157,17 +157,8 @@ def predict(
     record = saved.to_dict()
     if as_json:
         doubts = [f"{check.name}: {check.detail}" for check in answers.checks]
-        print(
-            json.dumps(
-                {
-                    "trusted": saved.trusted,
-                    "adequate": saved.adequate,
-                    "predictions": answers.to_dict(),
-                    "doubts": doubts,
-                },
-                indent=2,
-            )
-        )
+        verdicts = {"trusted": saved.trusted, "adequate": saved.adequate}
+        print(json.dumps(verdicts | {"predictions": answers.to_dict(), "doubts": doubts}, indent=2))
     else:
         say(f"trusted: {summary.answer(saved.trusted)} ({summary.trust_in_words(record)})")
         say(f"adequate: {summary.answer(saved.adequate)} ({summary.adequacy_in_words(record)})")
@@ -175,14 +166,14 @@ def predict(
             show_table(rows)
         for doubt in answers.checks:
             say(f"{doubt.name}: {doubt.detail}. {doubt.advice}")
-    return Status.OK if saved.trusted else Status.NOT_TRUSTED
+    return verdict(saved.trusted)
 
 
 def examples(
     name: Annotated[str | None, Argument(metavar="[NAME]", help="The example to copy.")] = None,
     folder: Annotated[Path | None, Argument(metavar="[DIR]", help="Where to; by default, its name.")] = None,
     out: Annotated[Path | None, Option(metavar="DIR", help="The same as the argument DIR.")] = None,
-) -> Status:
+) -> ExitStatus:
     """List the examples, or copy one out of the package."""
     from pdeinfer.examples import copy_example, list_examples
 
@@ -191,7 +182,7 @@ def examples(
         say("\nto copy one: pdeinfer examples NAME [DIR]")
     else:
         say(f"copied; its problem file is {copy_example(name, folder or out)}")
-    return Status.OK
+    return ExitStatus.OK
 
 
 ALL = (run, check, simulate, predict, examples)

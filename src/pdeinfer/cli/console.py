@@ -23,13 +23,14 @@ UNWRAPPED = 120  # columns, for output that goes to a file or a pipe
 
 
 def console(stderr: bool = False) -> Console:
-    """Markup is off, because messages quote the user's text."""
+    """Return a console without markup, because messages quote the user's text."""
     stream = sys.stderr if stderr else sys.stdout
     width = None if stream.isatty() or "COLUMNS" in os.environ else UNWRAPPED
     return Console(stderr=stderr, markup=False, highlight=False, emoji=False, width=width, quiet=not ranks.is_first())
 
 
 def say(text: str, stderr: bool = False) -> None:
+    """Print text as it is, without wrapping."""
     console(stderr).print(printable(text), soft_wrap=True)
 
 
@@ -40,7 +41,7 @@ def say_kept(paths: Sequence[Path]) -> None:
 
 
 def show_table(rows: Sequence[Sequence[str]]) -> None:
-    """After a blank line; nothing if there is only a header."""
+    """Print a table after a blank line; nothing if it has only a header."""
     if len(rows) > 1:
         console().print("", table(rows))
 
@@ -78,11 +79,8 @@ def progress_bar(quiet: bool = False) -> Iterator[Callable[[str, float | None], 
         task = bar.tasks[0]
 
         def show(stage: str, fraction: float | None) -> None:
-            task.description, task.total, task.completed = (
-                printable(stage),
-                None if fraction is None else 1,
-                fraction or 0,
-            )
+            task.description = printable(stage)
+            task.total, task.completed = (None, 0) if fraction is None else (1, fraction)
 
         yield show
 

@@ -1,5 +1,6 @@
-"""Arguments that several commands take."""
+"""The arguments and exit statuses that the commands share."""
 
+from enum import IntEnum
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -29,7 +30,23 @@ Quiet = Annotated[bool, Option("--quiet", "-q", help="Show no progress.")]
 Settings = Annotated[list[str] | None, Option("--set", metavar="NAME=VALUE", help="Another value; may be repeated.")]
 
 
+class ExitStatus(IntEnum):
+    """What a command returns to the shell."""
+
+    OK = 0
+    FAILED = 1
+    BAD_INPUT = 2
+    NOT_TRUSTED = 3
+    INTERRUPTED = 130
+
+
+def verdict(trusted: bool, interrupted: bool = False) -> ExitStatus:
+    """Return the exit status of a command that has a result."""
+    return ExitStatus.INTERRUPTED if interrupted else ExitStatus.OK if trusted else ExitStatus.NOT_TRUSTED
+
+
 def names_in(stated: list[str] | None) -> list[str]:
+    """Return the names in an option that may be repeated and may hold commas."""
     return [name.strip() for text in stated or () for name in text.split(",")]
 
 

@@ -5,23 +5,10 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from pdeinfer.cli import options
 from pdeinfer.cli.commands import checked
 from pdeinfer.cli.console import processes, progress_bar, say, say_kept, show_frame
-from pdeinfer.cli.options import (
-    DataDir,
-    Engine,
-    Engines,
-    Ess,
-    File,
-    MaxTime,
-    Model,
-    Models,
-    Quiet,
-    Seed,
-    Workers,
-    names_in,
-)
-from pdeinfer.cli.status import Status
+from pdeinfer.cli.options import ExitStatus, names_in, verdict
 from pdeinfer.interrupts import finishing
 from pdeinfer.results.store.folder import check_writable
 from pdeinfer.results.summary import answer
@@ -29,17 +16,17 @@ from pdeinfer.results.summary import answer
 
 def cross_validate(
     files: Annotated[list[Path], Argument(metavar="FILE...", help="Problem files that share their data.")],
-    model: Models = None,
+    model: options.Models = None,
     folds: Annotated[int, Option(metavar="N", help="The most folds to make.")] = 5,
     by: Annotated[str, Option(metavar="WHAT", help="Hold out by sensor or by period, or auto.")] = "auto",
-    engine: Engine = None,
-    seed: Seed = None,
-    ess: Ess = None,
-    max_time: MaxTime = None,
-    data_dir: DataDir = None,
-    workers: Workers = None,
-    quiet: Quiet = False,
-) -> Status:
+    engine: options.Engine = None,
+    seed: options.Seed = None,
+    ess: options.Ess = None,
+    max_time: options.MaxTime = None,
+    data_dir: options.DataDir = None,
+    workers: options.Workers = None,
+    quiet: options.Quiet = False,
+) -> ExitStatus:
     """Score models on sensors or periods that they were not fitted to."""
     from pdeinfer.inference import with_settings
 
@@ -58,23 +45,21 @@ def cross_validate(
     show_frame(scored.summary().reset_index())
     say("\nA higher log score is better; a candidate less than two errors behind is not told apart from the best.")
     say("Honest intervals have an error ratio near 1 and a coverage near 0.95.")
-    return Status.OK if scored.trusted else Status.NOT_TRUSTED
+    return verdict(scored.trusted)
 
 
 def compare(
-    file: File,
-    out: Annotated[Path, Option(metavar="DIR", help="The folder for the table, the plots and each result.")] = Path(
-        "comparison"
-    ),
-    model: Models = None,
-    engine: Engines = None,
-    seed: Seed = None,
-    ess: Ess = None,
-    max_time: MaxTime = None,
-    data_dir: DataDir = None,
-    workers: Workers = None,
-    quiet: Quiet = False,
-) -> Status:
+    file: options.File,
+    out: Annotated[Path, Option(metavar="DIR", help="The folder for all that is saved.")] = Path("comparison"),
+    model: options.Models = None,
+    engine: options.Engines = None,
+    seed: options.Seed = None,
+    ess: options.Ess = None,
+    max_time: options.MaxTime = None,
+    data_dir: options.DataDir = None,
+    workers: options.Workers = None,
+    quiet: options.Quiet = False,
+) -> ExitStatus:
     """Run several models or engines on one problem, and show their answers side by side."""
     problem = checked(file, data_dir)
     check_writable(out)
@@ -97,22 +82,22 @@ def compare(
         say(f"{method} gave no result: {why}")
     say_kept(kept)
     say(f"saved in {out}: comparison.csv, comparison.png, and a folder for each method")
-    return Status.INTERRUPTED if compared.interrupted else Status.OK if compared.trusted else Status.NOT_TRUSTED
+    return verdict(compared.trusted, compared.interrupted)
 
 
 def calibrate(
-    file: File,
+    file: options.File,
     out: Annotated[Path, Option(metavar="DIR", help="The folder for the table and the plots.")] = Path("calibration"),
     count: Annotated[int, Option("--count", "-n", metavar="N", help="How many data sets to simulate.")] = 100,
-    model: Model = None,
-    engine: Engine = None,
-    seed: Seed = None,
-    ess: Ess = None,
-    max_time: MaxTime = None,
-    data_dir: DataDir = None,
-    workers: Workers = None,
-    quiet: Quiet = False,
-) -> Status:
+    model: options.Model = None,
+    engine: options.Engine = None,
+    seed: options.Seed = None,
+    ess: options.Ess = None,
+    max_time: options.MaxTime = None,
+    data_dir: options.DataDir = None,
+    workers: options.Workers = None,
+    quiet: options.Quiet = False,
+) -> ExitStatus:
     """Test a method's intervals on data sets whose truths are drawn from the prior."""
     problem = checked(file, data_dir)
     check_writable(out)
@@ -132,7 +117,7 @@ def calibrate(
         say(f"{found.redrawn} draws of the prior had no solution, and were drawn again.")
     say_kept(kept)
     say(f"saved in {out}: calibration.csv and calibration.png")
-    return Status.INTERRUPTED if found.interrupted else Status.OK if found.calibrated else Status.NOT_TRUSTED
+    return verdict(found.calibrated, found.interrupted)
 
 
 ALL = (compare, calibrate, cross_validate)

@@ -7,7 +7,7 @@ import numpy as np
 
 from pdeinfer.errors import InputError
 from pdeinfer.models.external.builder import ExternalBuilder
-from pdeinfer.problem import build
+from pdeinfer.problem.build import Builder
 from pdeinfer.problem.schema import ProblemKeys
 from pdeinfer.problem.statement import Statement
 from pdeinfer.progress import Progress
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 _PREFERRED = ("elements", "kernel", "network")
 
 
-class Builder(Protocol):
+class ModelFactory(Protocol):
     """The module that makes one kind of model."""
 
     def build(
@@ -38,13 +38,13 @@ class Builder(Protocol):
         """Return the model whose `state` a result has stored."""
 
 
-def statement_builder(problem: ProblemKeys) -> type[build.Builder]:
+def statement_builder(problem: ProblemKeys) -> type[Builder]:
     """Return the class that makes the statement. A model with its own equations has its own."""
     if problem.mantle is not None:
         from pdeinfer.models.mantle.earth.builder import MantleBuilder
 
         return MantleBuilder
-    return ExternalBuilder if problem.model.kind == "external" else build.Builder
+    return ExternalBuilder if problem.model.kind == "external" else Builder
 
 
 def choose_model(problem: ProblemKeys, statement: Statement) -> tuple[str, list[str]]:
@@ -63,14 +63,14 @@ def choose_model(problem: ProblemKeys, statement: Statement) -> tuple[str, list[
         kind = "network"
     obstacles: list[str] = []
     for candidate in _PREFERRED if kind == "auto" else (kind,):
-        if (reason := obstacle(candidate, statement)) is None:
+        if (reason := _obstacle(candidate, statement)) is None:
             why = "; ".join(obstacles) or "the equations and conditions determine the solution"
             return candidate, [f"The model is {candidate}: {why}."] if kind == "auto" else []
         obstacles.append(f"{candidate} cannot do the job, as {reason}")
     raise InputError(f"model.kind: {'; '.join(obstacles)}")
 
 
-def obstacle(kind: str, statement: Statement) -> str | None:
+def _obstacle(kind: str, statement: Statement) -> str | None:
     """Return why this kind of model cannot solve the problem, or None. It imports no numerics."""
     match kind:
         case "elements":
@@ -80,11 +80,11 @@ def obstacle(kind: str, statement: Statement) -> str | None:
         case "external":
             from pdeinfer.models.external import obstacle as find
         case _:
-            from pdeinfer.models.mantle.choice import obstacle as find
+            return "the problem has no [mantle] section"
     return find(statement)
 
 
-def builder(kind: str) -> Builder:
+def builder(kind: str) -> ModelFactory:
     """Return the module that builds and restores this kind of model."""
     match kind:
         case "elements":

@@ -17,9 +17,14 @@ _ADVICE = "The derivative does not belong to the predictions; check the adjoint 
 
 
 def taylor_test(posterior: Posterior, latent: np.ndarray | None = None, seed: int = 0) -> list[Check]:
-    """Checks the tangent, the adjoint, the gradient and, where the model has them, Hessian products.
+    """Check the tangent, the adjoint, the gradient and, where the model has them, Hessian-vector products.
 
     Along a random direction, the error of a first-order expansion must fall with the square of the step.
+
+    Args:
+        posterior: From `posterior_of`, or a result's own.
+        latent: The point of the test; by default a random one near the prior's centre.
+        seed: Chooses the point and the direction.
     """
     rng, roughness = np.random.default_rng(seed), 0.0
     if posterior.model.traits.mode_tolerance and isinstance(posterior.model, Refinable):

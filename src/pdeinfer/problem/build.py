@@ -48,7 +48,7 @@ class _Experiment:
 
 @dataclass
 class Builder:
-    """`scope` ends up holding each name as the statement has it: with its experiment's suffix, where it has one."""
+    """Makes a statement. `scope` ends up with each name as the statement has it, with any suffix of an experiment."""
 
     problem: ProblemKeys
     files: Files
@@ -58,6 +58,7 @@ class Builder:
     notes: list[str] = field(default_factory=list)
 
     def build(self) -> Statement:
+        """Check every section, read the tables, and return the statement."""
         problem = self.problem
         for name, keys in problem.constants.items():
             with at(f"constants.{name}"):
@@ -110,6 +111,12 @@ class Builder:
             raise InputError(f"{name} is already declared under {self.sections[name]}")
         self.sections[name] = section
 
+    def _claim_in(self, experiment: _Experiment, name: str, section: str) -> None:
+        """An experiment's own value may take the place of one in the same section."""
+        if self.sections.setdefault(name, section) != section:
+            self._claim(name, section)
+        self._claim(experiment.symbol(name), section)
+
     def _declare(self, name: str, value: Tensor | Definition, experiment: _Experiment | None = None) -> None:
         """In one experiment, or in all."""
         self.scope.names[experiment.symbol(name) if experiment else name] = value
@@ -147,9 +154,7 @@ class Builder:
         experiment = _Experiment(title, keys, scope)
         for name, constant in keys.constants.items():
             with at(f"experiments.{title}.constants.{name}"):
-                if self.sections.setdefault(name, "constants") != "constants":
-                    self._claim(name, "constants")
-                self._claim(experiment.symbol(name), "constants")
+                self._claim_in(experiment, name, "constants")
                 self.constant_units |= declare_constant(name, experiment.symbol(name), constant, scope)
                 self.scope.names[experiment.symbol(name)] = scope.names[name]
         return experiment
@@ -206,13 +211,9 @@ class Builder:
     @property
     def _has_units(self) -> bool:
         problem = self.problem
-        inputs = [*problem.inputs.values(), *(each for e in problem.experiments.values() for each in e.inputs.values())]
-        declared: tuple[Any, ...] = (
-            *problem.fields.values(),
-            *problem.unknowns.values(),
-            *problem.define.values(),
-            *inputs,
-        )
+        sections: list[Mapping[str, Any]] = [problem.fields, problem.unknowns, problem.define, problem.inputs]
+        sections += [experiment.inputs for experiment in problem.experiments.values()]
+        declared = [keys for section in sections for keys in section.values()]
         stated = any(each.unit for each in (*declared, *self.scope.domain.axes))
         return stated or any(unit.powers for unit in self.constant_units.values())
 
@@ -224,9 +225,7 @@ class Builder:
         for experiment in self.experiments:
             for name, keys in experiment.keys.inputs.items():
                 with at(place := f"experiments.{experiment.name}.inputs.{name}"):
-                    if self.sections.setdefault(name, "inputs") != "inputs":
-                        self._claim(name, "inputs")
-                    self._claim(experiment.symbol(name), "inputs")
+                    self._claim_in(experiment, name, "inputs")
                 yield experiment.symbol(name), self._input(name, keys, place, experiment)
 
     def _input(self, name: str, keys: InputKeys, place: str, experiment: _Experiment | None) -> Input:

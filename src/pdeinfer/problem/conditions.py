@@ -16,11 +16,13 @@ from pdeinfer.symbolic.expression import Call, Expression, Field, Parameter
 
 
 def interior(texts: Sequence[str], scope: Scope) -> Iterator[Equation]:
+    """Yield the scalar equations that hold inside the domain."""
     for number, text in enumerate(texts, 1):
         yield from _equations(text, f"equations[{number}]", scope)
 
 
 def boundary(conditions: Mapping[str, Sequence[str]], scope: Scope) -> Iterator[Equation]:
+    """Yield the scalar boundary conditions, side by side. `all` stands for the sides that are not named."""
     domain = scope.domain
     with at("boundary"):
         named = {name: side_named(domain, name) for name in conditions if name != "all"}
@@ -52,6 +54,7 @@ def _other_sides(domain: Domain, named: Sequence[str]) -> list[Side]:
 
 
 def initial(conditions: Sequence[InitialKeys], scope: Scope) -> Iterator[Equation]:
+    """Yield the scalar initial conditions."""
     for number, keys in enumerate(conditions, 1):
         with at(place := f"initial[{number}]"):
             if "t" not in scope.domain.names:

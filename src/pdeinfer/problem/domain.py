@@ -61,10 +61,8 @@ def _axis(name: str, keys: DomainKeys, scope: Scope) -> Axis:
         for end, date in zip(ends, dated, strict=True)
     ]
     # The upper end names the unit if the lower one is zero, as in ["0 s", "48 hour"].
-    stated = sorted(
-        ((value == 0, index, own) for index, (value, own) in enumerate(amounts) if own), key=lambda e: e[:2]
-    )
-    unit = stated[0][2] if stated else PURE
+    stated = [own for _, own in sorted(amounts, key=lambda each: each[0] == 0) if own]
+    unit = stated[0] if stated else PURE
     if stated and any(own is None and value != 0 and math.isfinite(value) for value, own in amounts):
         raise InputError("one end has a unit, so the other needs one too")
     low, high = (value * own.factor(unit) if own else value for value, own in amounts)

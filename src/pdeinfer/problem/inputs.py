@@ -36,6 +36,7 @@ def build_input(records: Arrays, unit: str | None) -> Input:
 
 
 def coverage_notes(known: Input, domain: Domain) -> list[str]:
+    """Return a note for each axis that the input does not span."""
     notes = []
     for name, grid in zip(known.axes, known.grid, strict=True):
         axis = domain.axes[domain.names.index(name)]

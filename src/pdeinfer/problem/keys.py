@@ -78,16 +78,22 @@ Range = Annotated[list[Amount], BeforeValidator(_plain), Field(min_length=2, max
 
 
 class FieldKeys(Section):
+    """An entry of `fields`."""
+
     unit: str | None = None
     components: int | None = Field(default=None, ge=1, le=limits.COMPONENTS)
 
 
 class ConstantKeys(Section):
+    """An entry of [constants]."""
+
     value: Amounts
     unit: str | None = None
 
 
 class UnknownKeys(Section):
+    """An entry of [unknowns]."""
+
     prior: str
     unit: Texts | None = None  # one for each name of a joint prior
     over: Texts | None = None  # the coordinates of an unknown function
@@ -95,16 +101,22 @@ class UnknownKeys(Section):
 
 
 class DefinitionKeys(Section):
+    """An entry of [define]."""
+
     value: Annotated[str, BeforeValidator(lambda value: repr(value) if type(value) in (int, float) else value)]
     unit: str | None = None
 
 
 class InitialKeys(Section):
+    """An entry of `initial`."""
+
     set: str
     on: str | None = None
 
 
 class DomainKeys(Section):
+    """The [domain] section."""
+
     r: Range | None = None
     x: Range | None = None
     y: Range | None = None
@@ -167,6 +179,8 @@ def is_frame(value: Any) -> bool:
 
 
 class InputKeys(SourceKeys):
+    """An entry of [inputs]."""
+
     unit: str | None = None
 
 
@@ -204,6 +218,8 @@ def _holdout(value: Any) -> Any:
 
 
 class DataKeys(SourceKeys):
+    """A [[data]] entry."""
+
     name: str | None = None
     observe: str | None = None
     on: str | None = None

@@ -21,5 +21,6 @@ GRID_VALUES = 100_000_000
 
 
 def require(size: float, limit: int, what: str) -> None:
+    """Refuse a count that is past its limit."""
     if size > limit:
         raise InputError(f"{size:,} {what} is above the limit of {limit:,}")

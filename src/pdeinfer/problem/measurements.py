@@ -41,6 +41,7 @@ def with_names(entries: list[DataKeys]) -> list[DataKeys]:
 
 
 def observed_term(observe: str, side: Side | None, scope: Scope) -> Term:
+    """Return the scalar that a table observes."""
     term = tensors.scalar(scope.value(observe, side), "what a table observes")
     if has_point_source(term.expression):
         raise InputError("a point source has no value to observe")
@@ -48,6 +49,7 @@ def observed_term(observe: str, side: Side | None, scope: Scope) -> Term:
 
 
 def table_side(keys: DataKeys, domain: Domain) -> Side | None:
+    """Return the side that a table lies on, if it names one."""
     with at("on"):
         side = None if keys.on is None else side_named(domain, keys.on)
         if side and side.axis and np.isinf(side_position(domain, side)):
@@ -105,6 +107,7 @@ def _require_valid(records: Arrays, points: np.ndarray, domain: Domain, side: Si
 
 
 def subset(table: Table, rows: np.ndarray) -> Table:
+    """Return some rows of a table."""
     if rows.dtype == bool and rows.all():
         return table
     per_row = {name: getattr(table, name) for name in ("points", "value", "sd", "sensor", "index")}

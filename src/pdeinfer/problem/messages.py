@@ -23,11 +23,13 @@ def shorten(text: object, length: int = 70) -> str:
 
 
 def listing(choices: Iterable[object], most: int = 20) -> str:
+    """Return the choices with commas between them, cut short if there are many."""
     names = [shorten(choice, 40)[1:-1] for choice in choices]
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def nearest(name: object, choices: Iterable[object], cutoff: float = 0.5) -> str | None:
+    """Return the choice that is spelt most like `name`, if any is close."""
     folded = {str(choice)[:100].casefold(): str(choice) for choice in choices}
     close = difflib.get_close_matches(str(name)[:100].casefold(), folded, n=1, cutoff=cutoff)
     return folded[close[0]] if close else None

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -38,6 +39,7 @@ _POSITIVE = (*_SPREADS, "sigma", "shape", "rate", "alpha", "beta", "dof", "media
 
 
 def family_of(text: str) -> str:
+    """Return the name of the family that a prior is of."""
     return _call(parse(text), [*SCALAR_FAMILIES, "MultivariateNormal", *FUNCTION_FAMILIES])
 
 
@@ -86,6 +88,7 @@ def _per_item(node: Node, count: int, name: str) -> Sequence[Node]:
 
 
 def scalar_prior(text: str, unit: Unit, scope: Scope, node: Node | None = None) -> Distribution:
+    """Return the prior in `text`, or in one `node` of it, with its parameters in `unit`."""
     node = node or parse(text)
     family = _call(node, list(SCALAR_FAMILIES))
     given = _arguments(node, SCALAR_FAMILIES[family], ("median", "factor") if family == "LogNormal" else ())
@@ -116,11 +119,13 @@ def _canonical(family: str, values: dict[str, float]) -> dict[str, float]:
 
 
 def log_normal(median: float, factor: float) -> Distribution:
+    """Return the log-normal prior in which one sd is this factor."""
     parameters = {"mu": math.log(median), "sigma": math.log(factor)}
     return Distribution("LogNormal", parameters, f"LogNormal(median={median:.3g}, factor={factor:.3g})")
 
 
 def is_positive(prior: Distribution) -> bool:
+    """Return whether the prior rules out negative values."""
     two_sided = prior.family in ("Normal", "StudentT", "Laplace", "Cauchy")
     return not two_sided and prior.parameters.get("low", 0) >= 0
 
@@ -159,19 +164,19 @@ def _matrix(scope: Scope, text: str, node: Node, count: int, key: str) -> np.nda
 
 
 def require_covariance(matrix: np.ndarray, name: str) -> None:
+    """Refuse a matrix that is not symmetric and positive definite."""
     if (np.diag(matrix) > 0).all():
         correlation = matrix / np.sqrt(np.outer(np.diag(matrix), np.diag(matrix)))
         if not np.allclose(correlation, correlation.T, atol=1e-6):
             raise InputError(f"{name} must be symmetric")
-        try:
+        with suppress(np.linalg.LinAlgError):
             np.linalg.cholesky(correlation)
             return
-        except np.linalg.LinAlgError:
-            pass
     raise InputError(f"{name} must be positive definite")
 
 
 def function_prior(text: str, unit: Unit, axes: Sequence[Axis], scope: Scope) -> Distribution:
+    """Return the Matern or Cells prior of a function of `axes`."""
     node = parse(text)
     build = _matern if node.text == "Matern" else _cells
     return Distribution(node.text, build(text, node, unit, axes, scope), text)

@@ -24,7 +24,7 @@ from pdeinfer.symbolic.expression import Coordinate, Expression, Function, Numbe
 MOST_PLACES = 1000
 
 
-class Problem(Protocol):
+class StatedProblem(Protocol):
     """What questions need of a `pdeinfer.Problem`."""
 
     domain: DomainKeys
@@ -55,11 +55,13 @@ class Query:
         return max(map(len, self.places.values()), default=1)
 
 
-def own_questions(problem: Problem) -> dict[str, Question]:
+def own_questions(problem: StatedProblem) -> dict[str, Question]:
+    """Return the entries of [predict], after the model's own integrals."""
     return {name: Question(value=name) for name in problem.statement.integrals} | problem.predict
 
 
-def queries_of(problem: Problem, questions: Mapping[str, Question] | None = None) -> list[Query]:
+def queries_of(problem: StatedProblem, questions: Mapping[str, Question] | None = None) -> list[Query]:
+    """Check `questions`, by default the problem's own, and return a query for each component."""
     questions = own_questions(problem) if questions is None else questions
     limits.require(len(questions), limits.NAMES, "predictions")
     queries: list[Query] = []
@@ -71,7 +73,7 @@ def queries_of(problem: Problem, questions: Mapping[str, Question] | None = None
     return queries
 
 
-def _queries(problem: Problem, name: str, question: Question) -> Iterator[Query]:
+def _queries(problem: StatedProblem, name: str, question: Question) -> Iterator[Query]:
     statement, reduction = problem.statement, question.reduction
     side = None if question.on is None else side_named(statement.domain, question.on)
     with at("at"):
@@ -138,7 +140,8 @@ def _integrand(
     return Quantity(quantity.name, algebra.multiply(Number(own.factor(target)), quantity.expression), target.label)
 
 
-def changed_constants(problem: Problem, stated: Mapping[str, Any]) -> dict[str, float]:
+def changed_constants(problem: StatedProblem, stated: Mapping[str, Any]) -> dict[str, float]:
+    """Check the constants that a prediction changes, and return them in their own units."""
     changed = {}
     for name, value in stated.items():
         with at(f"constants.{name}"):
@@ -152,7 +155,7 @@ def changed_constants(problem: Problem, stated: Mapping[str, Any]) -> dict[str, 
     return changed
 
 
-def _in_the_domain(problem: Problem) -> Iterator[Expression]:
+def _in_the_domain(problem: StatedProblem) -> Iterator[Expression]:
     for axis in problem.statement.domain.names:
         for end in getattr(problem.domain, axis, None) or ():
             with suppress(InputError):  # a quantity or a date, not a formula
@@ -168,6 +171,7 @@ def coordinates_in(statement: Statement, stated: Mapping[str, Any]) -> dict[str,
 
 
 def along(axis: Axis, stated: Any) -> np.ndarray:
+    """Return numbers, quantities or dates in the axis's unit, checked to lie on it."""
     values = np.asarray(stated)
     if values.dtype.kind not in "iuf":
         read = (lambda text: time_value(text, axis)) if axis.name == "t" else (lambda text: magnitude(text, axis.unit))

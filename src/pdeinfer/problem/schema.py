@@ -6,8 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from pdeinfer.problem import keys as k
-from pdeinfer.problem import limits
+from pdeinfer.problem import keys as k, limits
 from pdeinfer.problem.measurements import with_names
 from pdeinfer.problem.settings import EngineSettings, ModelSettings
 from pdeinfer.problem.settings.base import Section

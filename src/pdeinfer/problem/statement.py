@@ -14,6 +14,8 @@ from pdeinfer.symbolic.inputs import Input
 
 @dataclass(frozen=True)
 class Axis:
+    """A coordinate and its range."""
+
     name: str
     low: float
     high: float  # may be infinite
@@ -24,6 +26,8 @@ class Axis:
 
 @dataclass(frozen=True)
 class Side:
+    """A named part of the boundary."""
+
     name: str
     axis: str | None = None  # None for a mesh's named group
     upper: bool = False
@@ -31,6 +35,8 @@ class Side:
 
 @dataclass(frozen=True, eq=False)
 class Domain:
+    """A box or a mesh, perhaps with time."""
+
     axes: tuple[Axis, ...]  # space first, then t; a mesh gives its bounding box
     sides: tuple[Side, ...]  # periodic directions have none
     mesh: Mesh | None = None
@@ -81,6 +87,8 @@ class Distribution:
 
 @dataclass(frozen=True)
 class Unknown:
+    """A scalar or a function to infer, with its prior."""
+
     name: str
     prior: Distribution
     unit: str | None = None
@@ -127,6 +135,8 @@ class Table:
 
 @dataclass(frozen=True, eq=False)
 class Statement:
+    """All that a model needs of a problem."""
+
     title: str
     domain: Domain
     fields: tuple[Quantity, ...]
@@ -140,9 +150,7 @@ class Statement:
     held_out: tuple[Table, ...] = ()  # each under the name of the table that it came from
     table_names: tuple[str, ...] = ()  # fitted or not, in the order of the problem
     constant_units: Mapping[str, str | None] = field(default_factory=dict)
-    column_units: tuple[
-        tuple[str, ...], ...
-    ] = ()  # table, column, what it is read as, its unit, and that unit's source
+    column_units: tuple[tuple[str, ...], ...] = ()  # table, column, its role, its unit, and that unit's source
     notes: tuple[str, ...] = ()  # what the user should know about how the input was read
     integrals: tuple[str, ...] = ()  # fields that are one number each, and are predicted unasked
     own_equations: bool = False  # whether the model brings equations that the problem does not state

@@ -20,6 +20,7 @@ _EXPECTED = {
 
 
 def explain(error: ValidationError, model: type[BaseModel], given: Any) -> InputError:
+    """Return the error to show for the keys `given` to `model`."""
     # A misspelt key also leaves a required one missing, and a union fails once for each of its members.
     worst = max(error.errors(), key=lambda each: (each["type"] == "extra_forbidden", len(each["loc"])))
     kind, path = worst["type"], list(worst["loc"])

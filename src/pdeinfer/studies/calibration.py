@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy import special
+from scipy import special, stats
 
 from pdeinfer.engines.execution.run import Run
 from pdeinfer.engines.execution.workers import Workers
@@ -36,7 +36,7 @@ _TRIES = 20  # for each truth; a prior draw may have no solution
 
 @dataclass(frozen=True, eq=False)
 class Calibration:
-    """A rank is the share of the draws below the truth. Under a calibrated method it is uniform."""
+    """The ranks of the truths, each the share of the draws below it. Under a calibrated method they are uniform."""
 
     ranks: dict[str, np.ndarray]  # (data set, point); NaN where a condition fixes the value
     trusted: np.ndarray  # each data set's verdict
@@ -53,10 +53,11 @@ class Calibration:
         rows = {}
         for name, ranks in self.ranks.items():
             inside = {level: np.nanmean(_inside(ranks, level), axis=1) for level in LEVELS}
-            usable = [own[np.isfinite(own)] for own in ranks]
+            usable = (own[np.isfinite(own)] for own in ranks)
+            one_each = [own[index % len(own)] for index, own in enumerate(usable)]
             rows[name] = {f"cover_{level}": share.mean() for level, share in inside.items()} | {
                 "error_90": inside[90].std() / np.sqrt(len(ranks)),
-                "p_uniform": _uniformity(np.array([own[index % len(own)] for index, own in enumerate(usable)])),
+                "p_uniform": stats.kstest(one_each, "uniform", method="approx").pvalue,
                 "p_cover": _coverage_test(inside[90]),
             }
         frame = pd.DataFrame.from_dict(rows, orient="index").rename_axis("name")
@@ -90,6 +91,7 @@ class _Trial(NamedTuple):
     seed: int
     tables: dict[str, np.ndarray]
     truth: dict[str, np.ndarray]
+    redrawn: int  # prior draws before this one that had no solution
 
 
 class _Outcome(NamedTuple):
@@ -110,10 +112,17 @@ def calibrate(
     progress: Progress = unwatched,
     executor: Executor | None = None,
 ) -> Calibration:
-    """Infer from `count` data sets, each simulated at the problem's own rows from a draw of its prior.
+    """Test a method by simulation-based calibration, on data from draws of the prior at the problem's own rows.
 
-    Each run is the whole method, from choosing the resolution on, with `max_time` to itself. Runs that are not trusted
-    count like any other. Ctrl-C keeps the runs that are done.
+    Each run is the whole method, from choosing the resolution on. Runs that are not trusted count like any other.
+    Ctrl-C keeps the runs that are done.
+
+    Args:
+        problem: Its tables say where to measure, and with what noise.
+        count: How many data sets to simulate.
+        model, engine, seed, ess, progress: As for `infer`.
+        max_time: The seconds that each run may take.
+        executor: Workers, among which the data sets are shared.
     """
     problem = with_settings(problem, model, kind=engine, seed=seed, ess=ess, max_time=max_time)
     if count < 2 or not problem.statement.tables:
@@ -123,14 +132,13 @@ def calibrate(
     prior = posterior_of(problem, seed=problem.engine.seed, progress=progress, pilot=False)
     workers = None if executor is None else Workers(executor, problem.pack())
     outcomes: list[_Outcome] = []
-    redrawn, interrupted, group = 0, False, 1 if workers is None else 64
+    redrawn, interrupted = 0, False
+    group = 1 if workers is None else 64
     try:
         for first in range(0, count, group):
             progress(f"data set {first + 1} of {count}", first / count)
-            trials, misses = zip(
-                *(_trial(prior, problem.engine.seed, n) for n in range(first, count)[:group]), strict=True
-            )
-            redrawn += sum(misses)
+            trials = [_trial(prior, problem.engine.seed, number) for number in range(first, count)[:group]]
+            redrawn += sum(trial.redrawn for trial in trials)
             outcomes += workers.map(_remote, zip(trials)) if workers else [_outcome(problem, trials[0])]
     except KeyboardInterrupt:
         if len(outcomes) < 2:
@@ -139,8 +147,7 @@ def calibrate(
     return _gathered(outcomes, redrawn, interrupted)
 
 
-def _trial(prior: Posterior, seed: int, number: int) -> tuple[_Trial, int]:
-    """And how many prior draws it took beyond the first."""
+def _trial(prior: Posterior, seed: int, number: int) -> _Trial:
     rng, tables = Run(seed).rng(38, number), prior.statement.tables
     for misses in range(_TRIES):
         latent = rng.standard_normal((1, prior.size))
@@ -149,10 +156,9 @@ def _trial(prior: Posterior, seed: int, number: int) -> tuple[_Trial, int]:
             values = prior.noise.simulate(rng, predicted, prior.split(latent[0])[1])
             parts = np.split(values, np.cumsum([len(table.value) for table in tables])[:-1])
             by_table = {table.name: part for table, part in zip(tables, parts, strict=True)}
-            return _Trial(int(rng.integers(2**31)), by_table, _watched(prior, latent)), misses
-    raise InferenceError(
-        f"the {prior.model.traits.name} model solved none of {_TRIES} draws of the prior; narrow the priors"
-    )
+            return _Trial(int(rng.integers(2**31)), by_table, _watched(prior, latent), redrawn=misses)
+    name = prior.model.traits.name
+    raise InferenceError(f"the {name} model solved none of {_TRIES} draws of the prior; narrow the priors")
 
 
 def _watched(posterior: Posterior, latents: np.ndarray) -> dict[str, np.ndarray]:
@@ -193,10 +199,8 @@ def _ranks(draws: np.ndarray, truth: np.ndarray, rng: np.random.Generator) -> np
 
 
 def _gathered(outcomes: list[_Outcome], redrawn: int, interrupted: bool) -> Calibration:
-    done, failures = (
-        [each for each in outcomes if not each.failure],
-        [each.failure for each in outcomes if each.failure],
-    )
+    done = [each for each in outcomes if not each.failure]
+    failures = [each.failure for each in outcomes if each.failure]
     if len(done) < 2:
         raise InferenceError(f"{len(failures)} of {len(outcomes)} runs failed; the first: {failures[0]}")
     stacked = {name: np.array([outcome.ranks[name] for outcome in done]) for name in done[0].ranks}
@@ -206,12 +210,6 @@ def _gathered(outcomes: list[_Outcome], redrawn: int, interrupted: bool) -> Cali
 
 def _inside(ranks: np.ndarray, level: float) -> np.ndarray:
     return np.where(np.isnan(ranks), np.nan, np.abs(ranks - 0.5) < level / 200)
-
-
-def _uniformity(ranks: np.ndarray) -> float:
-    count, ordered = len(ranks), np.sort(ranks)
-    distance = np.abs(ordered - (np.arange(count) + 0.5) / count).max() + 0.5 / count
-    return float(min(1.0, 2 * special.smirnov(count, distance)))
 
 
 def _coverage_test(shares: np.ndarray) -> float:

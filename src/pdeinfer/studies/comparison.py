@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class Comparison:
+    """The results of several methods on one problem."""
+
     results: "Mapping[str, Result]"  # by the method's name
     failures: Mapping[str, str]  # why a method gave no result
 
@@ -87,9 +89,14 @@ def compare(
     progress: Progress = unwatched,
     **options: Any,
 ) -> Comparison:
-    """Run each of `models` with each of `engines`, or each of several named problems. `options` go to `infer`.
+    """Run several methods. One that cannot do the job is reported, and does not stop the others.
 
-    A method that cannot do the job is reported, and does not stop the others.
+    Args:
+        problem: One problem, or several by name.
+        models: Kinds of model, each of which is run with each of `engines`.
+        engines: Kinds of engine.
+        progress: As for `infer`.
+        **options: Go to `infer`.
     """
     candidates = _candidates(problem, *([names] if isinstance(names, str) else names for names in (models, engines)))
     if len(candidates) < 2:

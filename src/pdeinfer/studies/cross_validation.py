@@ -27,6 +27,8 @@ KINDS = ("auto", "sensor", "period")
 
 @dataclass(frozen=True, eq=False)
 class CrossValidation:
+    """The scores of each candidate on the rows that were held out."""
+
     folds: pd.DataFrame  # a row for each candidate, fold and table
 
     @property
@@ -66,7 +68,15 @@ def cross_validate(
     progress: Progress = unwatched,
     **options: Any,
 ) -> CrossValidation:
-    """Score one problem, or several that share their data, on rows that were not fitted. `options` go to `infer`."""
+    """Score problems on rows that were not fitted, by refitting each with every fold held out.
+
+    Args:
+        candidates: One problem, or by name several that share their data.
+        folds: The most folds to make.
+        by: Whether a fold holds whole sensors ("sensor") or whole periods ("period"); "auto" chooses.
+        progress: As for `infer`.
+        **options: Go to `infer`.
+    """
     problems = {candidates.title or "problem": candidates} if isinstance(candidates, Problem) else dict(candidates)
     if by not in KINDS:
         raise no_such("way to form folds", by, KINDS)
@@ -76,19 +86,14 @@ def cross_validate(
     first = next(iter(problems.values())).statement.tables
     chosen, rows = scoring.folds_of(first, folds, by), []
     for name, problem in problems.items():
-        names = dict(
-            zip((table.name for table in problem.statement.tables), (table.name for table in first), strict=True)
-        )
+        tables = problem.statement.tables
+        names = {table.name: other.name for table, other in zip(tables, first, strict=True)}
         for number, fold in enumerate(chosen, 1):
             progress(f"{name}: fold {number} of {len(chosen)}", (number - 1) / len(chosen))
             result = infer(problem.holding_out({own: fold.withheld[key] for own, key in names.items()}), **options)
             if result.interrupted:
                 raise KeyboardInterrupt
-            scored = {
-                table.name: table.index[fold.scored[names[table.name]]]
-                for table in problem.statement.tables
-                if table.index is not None
-            }
+            scored = {table.name: np.asarray(table.index)[fold.scored[names[table.name]]] for table in tables}
             rows += [{"candidate": name, "fold": number} | each for each in _scores(result, scored)]
     return CrossValidation(pd.DataFrame(rows))
 
@@ -96,10 +101,8 @@ def cross_validate(
 def _require_same_rows(problems: Mapping[str, Problem]) -> None:
     (first, problem), *others = problems.items()
     for name, other in others:
-        tables = problem.statement.tables, other.statement.tables
-        if len(tables[0]) != len(tables[1]) or not all(
-            np.array_equal(a.value, b.value) for a, b in zip(*tables, strict=True)
-        ):
+        ours, theirs = ([table.value for table in each.statement.tables] for each in (problem, other))
+        if len(ours) != len(theirs) or not all(map(np.array_equal, ours, theirs)):
             raise InputError(f"{name} and {first} do not fit the same rows, in the same order and units")
 
 

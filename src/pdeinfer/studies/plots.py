@@ -1,8 +1,9 @@
 """The figures of studies that run inference many times: methods overlaid, and calibration ranks."""
 
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,17 +12,15 @@ from matplotlib.axes import Axes
 
 from pdeinfer import figures
 from pdeinfer.figures import BLUE, GREY, INK, Plot, label, styled, with_unit
+from pdeinfer.results.result import Result
 from pdeinfer.results.store import folder, groups
 from pdeinfer.studies.spreadsheets import inert
-
-if TYPE_CHECKING:
-    from pdeinfer.results.result import Result
 
 _MOST_PANELS = 24
 
 
 @styled
-def overlay(results: "Mapping[str, Result]") -> Plot:
+def overlay(results: Mapping[str, Result]) -> Plot:
     """What is not trusted is dashed. A field over several coordinates is cut along its first."""
     posteriors = {
         method: {
@@ -53,7 +52,7 @@ def _histogram(axes: Axes, draws: xr.DataArray, words: str, style: dict[str, Any
         axes.plot((edges[1:] + edges[:-1]) / 2, heights / heights.max(), label=words, **style)
     else:
         axes.axvline(values[0], label=words, **style)
-    label(axes, "", with_unit(str(draws.name), draws.attrs.get("units")), "density over its peak")
+    label(axes, "", x=_with_unit(draws), y="density over its peak")
 
 
 def _band(axes: Axes, draws: xr.DataArray, words: str, style: dict[str, Any]) -> None:
@@ -64,12 +63,11 @@ def _band(axes: Axes, draws: xr.DataArray, words: str, style: dict[str, Any]) ->
     low, high = np.nanquantile(values, [0.025, 0.975], axis=0)
     axes.fill_between(cut[along], low, high, color=style["color"], alpha=0.15, linewidth=0)
     where = ", ".join(f"{axis} = {float(cut[axis]):.3g}" for axis in draws.dims[2:] if axis != along)
-    label(
-        axes,
-        where,
-        with_unit(str(along), cut[along].attrs.get("units")),
-        with_unit(str(cut.name), cut.attrs.get("units")),
-    )
+    label(axes, where, x=_with_unit(cut[along]), y=_with_unit(cut))
+
+
+def _with_unit(array: xr.DataArray) -> str:
+    return with_unit(str(array.name), array.attrs.get("units"))
 
 
 @styled
@@ -97,13 +95,11 @@ def save_study(directory: Path, stem: str, table: pd.DataFrame, figure: Plot) ->
         f"{stem}.csv": lambda path: inert(table).to_csv(path, index=False),
     }
     header = ",".join(table.columns).encode()
-    return folder.replace_together(
-        directory,
-        writers,
-        lambda path: path.is_file() and (header if path.suffix == ".csv" else b"pdeinfer") in _start(path),
-    )
+    return folder.replace_together(directory, writers, partial(_is_ours, header))
 
 
-def _start(path: Path) -> bytes:
+def _is_ours(header: bytes, path: Path) -> bool:
+    if not path.is_file():
+        return False
     with path.open("rb") as file:
-        return file.read(400)
+        return (header if path.suffix == ".csv" else b"pdeinfer") in file.read(400)

@@ -24,6 +24,8 @@ class Search(NamedTuple):
 
 @dataclass(frozen=True)
 class Run:
+    """What one run may spend, and the means that it has."""
+
     seed: int = 0
     ess: int = 400
     deadline: float = np.inf  # on the clock of `time.monotonic`

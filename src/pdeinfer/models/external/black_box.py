@@ -20,7 +20,7 @@ _CONTROLS = 20  # failures in a row of a solve that once succeeded, after which 
 
 
 class _Solve(NamedTuple):
-    answer: np.ndarray  # as `Plan.packed` gives it; a single NaN if the run failed
+    answer: np.ndarray = np.array(np.nan)  # as `Plan.packed` gives it; a single NaN if the run failed
     failure: str = ""
     timed_out: bool = False
 
@@ -45,7 +45,7 @@ class BlackBox(ForwardModel):
 
     @property
     def size(self) -> int:
-        return self.plan.size
+        return self.prior.size
 
     @property
     def traits(self) -> Traits:
@@ -100,12 +100,9 @@ class BlackBox(ForwardModel):
         except (InputError, InferenceError, self.when_lost):
             raise
         except Exception as error:
-            return _Solve(
-                np.array(np.nan), f"{type(error).__name__}: {shorten(error, 200)}", isinstance(error, TimeoutError)
-            )
-        if answer is None:
-            return _Solve(np.array(np.nan), "it returned None")
-        return _Solve(self.plan.packed(answer, observables))
+            cause = f"{type(error).__name__}: {shorten(error, 200)}"
+            return _Solve(failure=cause, timed_out=isinstance(error, TimeoutError))
+        return _Solve(failure="it returned None") if answer is None else _Solve(self.plan.packed(answer, observables))
 
     def guarded(self, call: Callable[..., Any], *arguments: Any, retry: bool = True) -> Any:
         """`call(*arguments)`. An `OSError` passes for a failed solve only if the solver is shown to be alive."""
@@ -144,9 +141,8 @@ class BlackBox(ForwardModel):
 
     def checks(self, latents: np.ndarray) -> list[Check]:
         """Engines judge the share of failures among their own draws; this tells the user why runs failed."""
-        detail = f"{self.failures} of {self.runs} runs failed" + (
-            f", the first {self.first_failure}" * bool(self.failures)
-        )
+        first = f", the first {self.first_failure}" if self.failures else ""
+        detail = f"{self.failures} of {self.runs} runs failed{first}"
         runs = [Check("external runs", True, detail, verdict="note")] if self.runs else []
         return [*runs, *self.prior.checks(latents)]
 

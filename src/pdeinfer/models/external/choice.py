@@ -1,6 +1,7 @@
 """Which kind of external model a solver makes, found by trying it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from typing import Any
 
 import jax
 import numpy as np
@@ -20,14 +21,9 @@ _TRIALS = 10
 
 
 def build(
-    statement: Statement,
-    settings: ModelSettings,
-    noise: Noise,
-    seed: int,
-    progress: Progress,
-    stop: Callable[[], bool] = lambda: False,
-    engine: str = "auto",
+    statement: Statement, settings: ModelSettings, noise: Noise, seed: int, progress: Progress, *args: Any, **rest: Any
 ) -> ForwardModel:
+    """Return the solver as a black box, a traced function or a server, whichever a trial solve shows it to be."""
     if (settings.function is None) == (settings.url is None):
         raise InputError("model: an external model needs either a function, passed from Python, or a UM-Bridge url")
     progress("trying the external model", None)
@@ -50,6 +46,7 @@ def build(
 
 
 def restore(statement: Statement, settings: ModelSettings, state: Mapping[str, np.ndarray]) -> ForwardModel:
+    """Return the kind of model that a result has stored, without a trial solve."""
     box = _black_box(statement, settings)
     return Traced(box) if state["traced"].any() and settings.function is not None else box
 

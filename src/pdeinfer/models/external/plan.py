@@ -41,7 +41,6 @@ class Plan:
     def __init__(self, statement: Statement) -> None:
         self.statement = statement
         self.prior = Prior.of(statement)
-        self.size = self.prior.size
         self.fitted = observables_of(statement.tables)
         self.rows = dict.fromkeys(statement.table_names, 0)
         for table in (*statement.tables, *statement.held_out):
@@ -143,9 +142,7 @@ class Plan:
     def _tables(self, answer: Any, xp: Any) -> dict[str, Array]:
         if isinstance(answer, Mapping):
             answer = _by_name(answer, self.rows)
-            return {
-                name: _shaped(answer[name], n, 1, f"for the table {name}", xp)[:, 0] for name, n in self.rows.items()
-            }
+            return {key: _shaped(answer[key], n, 1, f"for the table {key}", xp)[:, 0] for key, n in self.rows.items()}
         counts = list(self.rows.values())
         values = _shaped(answer, sum(counts), 1, "for the tables' complete rows", xp)[:, 0]
         return dict(zip(self.rows, xp.split(values, np.cumsum(counts)[:-1]), strict=False))

@@ -17,18 +17,20 @@ from pdeinfer.problem.settings import ModelSettings
 
 @dataclass(eq=False)
 class Served(BlackBox):
+    """A black box whose solver is a UM-Bridge client."""
+
     solver: Client
 
     @staticmethod
     def of(plan: Plan, settings: ModelSettings) -> "Served":
+        """Return the model at the address in `settings`."""
         if plan.statement.fields:
             raise InputError(
                 "fields: a UM-Bridge model predicts the tables' rows, not fields; leave out fields and observe"
             )
         address, config = settings.url or "", settings.config or {}
-        return Served(
-            plan, Client(address, settings.name, config, settings.timeout, plan.joined, plan.sampling.shape[0])
-        )
+        client = Client(address, settings.name, config, settings.timeout, plan.joined, size=plan.sampling.shape[0])
+        return Served(plan, client)
 
     def observe(self, latents: np.ndarray, observables: Observables = None, constants: Constants = None) -> np.ndarray:
         if constants:
@@ -49,30 +51,23 @@ class ServedWithDerivatives(Served):
     def linearize(self, latent: np.ndarray, observables: Observables = None) -> Linearization:
         if observables is not None:
             return super().linearize(latent, observables)
-        client, values, rows = self.solver, self.plan.sampling @ self.prior.flat(latent), self._fitted_rows()
+        client, rows = self.solver, self._fitted_rows()
+        values = self.plan.sampling @ self.prior.flat(latent)
+        has_jvp, has_vjp = client.supports("ApplyJacobian"), client.supports("Gradient")
 
-        def push(change: np.ndarray) -> np.ndarray:
-            return client.push(values, self.plan.sampling @ self.prior.jvp(latent, change))[rows]
+        def jvp(change: np.ndarray) -> np.ndarray:
+            return client.jvp(values, self.plan.sampling @ self.prior.jvp(latent, change))[rows]
 
-        def pull(weights: np.ndarray) -> np.ndarray:
-            gradient = client.pull(values, np.bincount(rows, weights, sum(self.plan.rows.values())))
+        def vjp(weights: np.ndarray) -> np.ndarray:
+            gradient = client.vjp(values, np.bincount(rows, weights, sum(self.plan.rows.values())))
             return self.prior.vjp(latent, gradient @ self.plan.sampling)
 
-        def forward(changes: np.ndarray) -> np.ndarray:
-            if client.supports("ApplyJacobian"):
-                return self._each(push, latent, changes, len(rows))
-            return changes @ by_gradients().T
-
-        def backward(weights: np.ndarray) -> np.ndarray:
-            return (
-                self._each(pull, latent, weights, self.size)
-                if client.supports("Gradient")
-                else weights @ by_products().T
-            )
-
-        by_gradients = cache(lambda: backward(np.eye(len(rows))))
-        by_products = cache(lambda: forward(np.eye(self.size)))
-        return Linearization(self.observe(latent[None])[0], forward, backward)
+        forward: Product = partial(self._each, jvp, latent, len(rows))
+        backward: Product = partial(self._each, vjp, latent, self.size)
+        # A side that the server lacks goes through the whole Jacobian, from the other.
+        jacobian = cache(lambda: backward(np.eye(len(rows))) if has_vjp else forward(np.eye(self.size)).T)
+        dense = Linearization.dense(self.observe(latent[None])[0], jacobian)
+        return Linearization(dense.value, forward if has_jvp else dense.jvp, backward if has_vjp else dense.vjp)
 
     def _fitted_rows(self) -> np.ndarray:
         starts = dict(zip(self.plan.rows, np.cumsum([0, *self.plan.rows.values()]), strict=False))
@@ -81,7 +76,7 @@ class ServedWithDerivatives(Served):
     def describe(self) -> dict[str, Any]:
         return super().describe() | {"derivatives": "the server's"}
 
-    def _each(self, product: Product, latent: np.ndarray, vectors: np.ndarray, length: int) -> np.ndarray:
+    def _each(self, product: Product, latent: np.ndarray, length: int, vectors: np.ndarray) -> np.ndarray:
         """NaN where the server fails, which engines count as a failed solve."""
         results = np.full((len(vectors), length), np.nan)
         for result, vector in zip(results, vectors, strict=True):

@@ -1,5 +1,6 @@
 """A solver that JAX can trace: compiled, batched and differentiated."""
 
+from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
 from typing import Any
 
@@ -10,16 +11,7 @@ from jax.tree import static
 
 from pdeinfer.models.external.black_box import BlackBox
 from pdeinfer.posterior.checks import Check
-from pdeinfer.posterior.model import (
-    Array,
-    Constants,
-    Cost,
-    ForwardModel,
-    Linearization,
-    Observables,
-    Traits,
-    key_of,
-)
+from pdeinfer.posterior.model import Array, Constants, Cost, ForwardModel, Linearization, Observables, Traits, key_of
 from pdeinfer.posterior.prior.prior import Prior
 from pdeinfer.posterior.pytree import PyTree
 
@@ -54,11 +46,11 @@ class Traced(PyTree, ForwardModel):
         """Only two shapes are ever compiled: one draw, and a full batch."""
         count, size = len(latents), 1 if len(latents) < 8 else _BATCH
         padded = np.resize(np.asarray(latents, float), (max(-(-count // size), 1) * size, latents.shape[1]))
-        asked = _Asked(observables, constants)
+        asked = _Asked(key_of(observables, constants), observables, constants)
         return np.concatenate([_observe(self, asked, batch) for batch in np.split(padded, len(padded) // size)])[:count]
 
     def linearize(self, latent: np.ndarray, observables: Observables = None) -> Linearization:
-        jacobian = cache(lambda: np.asarray(_jacobian(self, _Asked(observables, None), latent)))
+        jacobian = cache(lambda: np.asarray(_jacobian(self, _Asked(key_of(observables), observables), latent)))
         return Linearization.dense(self.observe(latent[None], observables)[0], jacobian)
 
     def checks(self, latents: np.ndarray) -> list[Check]:
@@ -71,18 +63,13 @@ class Traced(PyTree, ForwardModel):
         return {"traced": np.ones(1, np.int8)}
 
 
+@dataclass(frozen=True)
 class _Asked:
     """Equal observables share their compiled code. The points reach the user's function as NumPy arrays."""
 
-    def __init__(self, observables: Observables, constants: Constants) -> None:
-        self.observables, self.constants = observables, constants
-        self.key = key_of(observables, constants)
-
-    def __hash__(self) -> int:
-        return hash(self.key)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Asked) and self.key == other.key
+    key: tuple
+    observables: Observables = field(compare=False)
+    constants: Constants = field(default=None, compare=False)
 
 
 @partial(jax.jit, static_argnums=1)

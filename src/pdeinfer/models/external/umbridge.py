@@ -5,7 +5,7 @@ import json
 import selectors
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -36,16 +36,10 @@ class Client:
         try:
             parts = urlsplit(self.url)
             valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+            valid = valid and not (parts.query or parts.fragment or parts.username)
         except ValueError:
             valid = False
-        if (
-            not valid
-            or parts.query
-            or parts.fragment
-            or parts.username
-            or not self.url.isprintable()
-            or " " in self.url
-        ):
+        if not valid or not self.url.isprintable() or " " in self.url:
             raise InputError(f'model.url: {shorten(self.url)} is not an address like "http://localhost:4242"')
 
     @noting()
@@ -98,6 +92,7 @@ class Client:
         return {"who": who, "support": support, "inputs": inputs, "outputs": outputs}
 
     def supports(self, endpoint: str) -> bool:
+        """Return whether the server offers this endpoint."""
         return bool(self.info["support"].get(endpoint))
 
     @property
@@ -119,25 +114,17 @@ class Client:
     def __call__(self, parameters: Mapping[str, Any]) -> np.ndarray:
         return self._ask("Evaluate", self.inputs(parameters))
 
-    def push(self, values: np.ndarray, change: np.ndarray) -> np.ndarray:
-        """The Jacobian-vector product J v."""
-        parts = list(enumerate(_blocks(change, self.info["inputs"])))
-        return np.hstack(
-            [
-                sum(self._ask("ApplyJacobian", values, length, outWrt=out, inWrt=i, vec=vec) for i, vec in parts)
-                for out, length in enumerate(self.info["outputs"])
-            ]
-        )
+    def jvp(self, values: np.ndarray, change: np.ndarray) -> np.ndarray:
+        """Return the Jacobian-vector product J v."""
+        ask, parts = partial(self._ask, "ApplyJacobian", values), _blocks(change, self.info["inputs"])
+        outputs = enumerate(self.info["outputs"])
+        return np.hstack([sum(ask(n, outWrt=o, inWrt=i, vec=v) for i, v in enumerate(parts)) for o, n in outputs])
 
-    def pull(self, values: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        """The vector-Jacobian product J' w."""
-        parts = list(enumerate(_blocks(weights, self.info["outputs"])))
-        return np.hstack(
-            [
-                sum(self._ask("Gradient", values, length, outWrt=out, inWrt=i, sens=sens) for out, sens in parts)
-                for i, length in enumerate(self.info["inputs"])
-            ]
-        )
+    def vjp(self, values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """Return the vector-Jacobian product J' w."""
+        ask, parts = partial(self._ask, "Gradient", values), _blocks(weights, self.info["outputs"])
+        inputs = enumerate(self.info["inputs"])
+        return np.hstack([sum(ask(n, outWrt=o, inWrt=i, sens=w) for o, w in enumerate(parts)) for i, n in inputs])
 
 
 def _blocks(values: np.ndarray, sizes: Sequence[int]) -> list[list[float]]:

@@ -1,39 +1,19 @@
-"""Building and restoring the mantle model."""
+"""Building and restoring the mantle model, which has no keys under [model]."""
 
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
-from pdeinfer.models.mantle.earth.earth import MantleStatement
-from pdeinfer.problem.settings import ModelSettings
+from pdeinfer.models.mantle.model import MantleModel
 from pdeinfer.problem.statement import Statement
-from pdeinfer.progress import Progress
-
-if TYPE_CHECKING:
-    from pdeinfer.posterior.likelihood.noise import Noise
-    from pdeinfer.posterior.model import ForwardModel
 
 
-def obstacle(statement: Statement) -> str | None:
-    return None if isinstance(statement, MantleStatement) else "the problem has no [mantle] section"
-
-
-def build(
-    statement: Statement,
-    settings: ModelSettings,
-    noise: "Noise",
-    seed: int,
-    progress: Progress,
-    stop: Callable[[], bool] = lambda: False,
-    engine: str = "auto",
-) -> "ForwardModel":
-    from pdeinfer.models.mantle.model import MantleModel
-
+def build(statement: Statement, *args: Any, **options: Any) -> MantleModel:
+    """Return the model on the stated mesh."""
     return MantleModel(statement)
 
 
-def restore(statement: Statement, settings: ModelSettings, state: Mapping[str, np.ndarray]) -> "ForwardModel":
-    from pdeinfer.models.mantle.model import MantleModel
-
+def restore(statement: Statement, settings: Any, state: Mapping[str, np.ndarray]) -> MantleModel:
+    """Return the model with the solves that a result has stored."""
     return MantleModel(statement).with_solves(state)

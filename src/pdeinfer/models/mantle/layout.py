@@ -10,12 +10,15 @@ from pdeinfer.models.mantle.earth import names
 from pdeinfer.models.mantle.earth.earth import Earth
 from pdeinfer.models.mantle.earth.sphere import Geometry
 from pdeinfer.posterior.outputs import grid_points
+from pdeinfer.posterior.prior.stencil import Stencil
 
 VELOCITY_SPACING, SMOOTH_SPACING = {2: 0.1, 3: 2.0}, {2: 0.25, 3: 4.0}  # degrees, at most
 
 
 @dataclass(frozen=True, eq=False)
 class Lattice:
+    """An even grid over the surface."""
+
     geometry: Geometry
     spacing: float
 
@@ -38,19 +41,16 @@ class Lattice:
 
     def interpolation(self, points: np.ndarray) -> sparse.csr_array:
         """Multilinear: (points, lattice points)."""
-        columns, weights = np.zeros((len(points), 1), int), np.ones((len(points), 1))
+        factors = []
         for axis, knots, at in zip(self.geometry.axes, self.axes.values(), points.T, strict=True):
             index = np.interp((at - axis.low) % 360 + axis.low if axis.periodic else at, knots, np.arange(len(knots)))
-            low = np.minimum(index.astype(int), len(knots) - 2)[:, None]
-            share = index[:, None] - low
-            columns = np.hstack([columns * len(knots) + low, columns * len(knots) + low + 1])
-            weights = np.hstack([weights * (1 - share), weights * share])
-        starts = columns.shape[1] * np.arange(len(points) + 1)
-        return sparse.csr_array((weights.ravel(), columns.ravel(), starts), (len(points), len(self.points)))
+            columns = np.minimum(index.astype(int), len(knots) - 2)[:, None] + [0, 1]
+            factors.append(Stencil(columns, weights=1 - np.abs(index[:, None] - columns), width=len(knots)))
+        return Stencil.product(factors).matrix
 
 
-class Layout:
-    """A logarithmic reading is held as its natural logarithm."""
+class ReadingLayout:
+    """Where each reading lies in the vector. A logarithmic one is held as its natural logarithm."""
 
     def __init__(self, earth: Earth) -> None:
         self.earth, geometry = earth, earth.geometry

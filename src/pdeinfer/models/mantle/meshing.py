@@ -42,6 +42,7 @@ def mesh_of(structure: Structure, scale: float) -> Mesh:
 
 @contextmanager
 def refusing() -> Iterator[None]:
+    """Turn a mesh that is too large for the memory into an `InputError`."""
     try:
         yield
     except MemoryError as error:

@@ -7,23 +7,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pdeinfer.models.mantle.layout import Layout
+from pdeinfer.models.mantle.layout import ReadingLayout
 from pdeinfer.models.mantle.readout import Readout, Symbols
-from pdeinfer.posterior.model import (
-    Constants,
-    Cost,
-    Linearization,
-    Observables,
-    Traits,
-    key_of,
-    observables_of,
-)
+from pdeinfer.posterior.model import Constants, Cost, Linearization, Observables, Traits, key_of, observables_of
 from pdeinfer.posterior.refinement import Accuracy, Direction, Refinable
 from pdeinfer.posterior.solve_cache import SolveCache, digest
 from pdeinfer.problem.statement import Statement
 
 if TYPE_CHECKING:
-    from pdeinfer.models.mantle.flow import MantleFlow, Solved
+    from pdeinfer.models.mantle.flow import MantleFlow, SolvedFlow
 
 MODE_TOLERANCE = {2: 0.01, 3: 0.05}  # above the misfit's kinks where rock begins to yield, and the solver's error
 _TIGHTEST = 1e-10  # relative residual
@@ -31,7 +23,7 @@ WIDEST_START = {2: 8.0, 3: 450.0}  # km: on coarser cells than these, plates no 
 
 
 class MantleModel(Refinable):
-    """`refine` and `tolerance` are those of `MantleFlow`. Under MPI every call is collective."""
+    """The mantle as a `ForwardModel`, with the arguments of `MantleFlow`. Under MPI every call is collective."""
 
     accuracy = Accuracy("mesh", shift=0.3, field=None, safety=1.0)
 
@@ -42,12 +34,12 @@ class MantleModel(Refinable):
         self.symbols = Symbols(statement, constants)
         self.earth = self.symbols.earth
         self.prior = self.symbols.prior
-        self.layout = Layout(self.earth)
+        self.layout = ReadingLayout(self.earth)
         self.fitted = Readout(self.symbols, self.layout, observables_of(statement.tables))
         self.cache = SolveCache()
         self.neighbour: MantleModel | None = None  # on another mesh, whose flow starts the first solve
         self.centre: np.ndarray | None = None
-        self._last: tuple[np.ndarray, Solved] | None = None
+        self._last: tuple[np.ndarray, SolvedFlow] | None = None
         self._stored: dict[bytes, np.ndarray] = {}  # the latents whose solves a result must keep
         self._snapshot: dict[str, np.ndarray] = {}
         self._facts: dict[str, Any] = {}
@@ -60,7 +52,7 @@ class MantleModel(Refinable):
 
         return MantleFlow(self.layout, self.refine, self.tolerance)
 
-    def solved(self, latent: np.ndarray) -> "Solved":
+    def solved(self, latent: np.ndarray) -> "SolvedFlow":
         """With the Stokes solution itself."""
         if self._last is None or not np.array_equal(self._last[0], latent):
             values = dict(zip(self.earth.parameters, self.symbols.parameters(latent[None])[0], strict=True))
@@ -72,7 +64,7 @@ class MantleModel(Refinable):
         return self._last[1]
 
     def _recorded(
-        self, what: str, size: Any, compute: Callable[["Solved"], np.ndarray], *key: np.ndarray
+        self, what: str, size: Any, compute: Callable[["SolvedFlow"], np.ndarray], *key: np.ndarray
     ) -> np.ndarray:
         """NaN if a solve fails. The key begins with the latent vector."""
 
@@ -88,12 +80,13 @@ class MantleModel(Refinable):
         return self.cache.once(attempt, f"{what} {self.refine}", *key)
 
     def readings(self, latents: np.ndarray) -> np.ndarray:
+        """Return the readings (count, layout.size) of the flow under each latent vector."""
         each = [self._recorded("readings", self.layout.size, lambda at: at.readings, z) for z in latents.astype(float)]
         return np.reshape(each, (len(latents), self.layout.size))
 
     def _tangents(self, latent: np.ndarray) -> np.ndarray:
-        def compute(solved: "Solved") -> np.ndarray:
-            return solved.tangents(self.symbols.log_slopes(latent)).astype(np.float32)
+        def compute(solved: "SolvedFlow") -> np.ndarray:
+            return solved.tangents(self.symbols.log_jacobian(latent)).astype(np.float32)
 
         return self._recorded("tangents", (self.size, self.layout.size), compute, latent)
 
@@ -118,11 +111,9 @@ class MantleModel(Refinable):
         """Return the map from the flow's readings to the observables."""
         if observables is None:
             return self.fitted
-        if self._readout is None or self._readout[0] != key_of(observables, constants):
-            self._readout = (
-                key_of(observables, constants),
-                Readout(Symbols(self.statement, constants), self.layout, observables),
-            )
+        key = key_of(observables, constants)
+        if self._readout is None or self._readout[0] != key:
+            self._readout = key, Readout(Symbols(self.statement, constants), self.layout, observables)
         return self._readout[1]
 
     def observe(self, latents: np.ndarray, observables: Observables = None, constants: Constants = None) -> np.ndarray:
@@ -148,16 +139,16 @@ class MantleModel(Refinable):
         picked = self.readings(latent[None]) @ picking
         if observables is not None:
             self._stored[latent.tobytes()] = latent
-        by_latent, by_picks = readout.slopes(latent, picked[0])
+        by_latent, by_picks = readout.partials(latent, picked[0])
 
         @cache
         def jacobian() -> np.ndarray:
             return (by_latent + self._tangents(latent) @ picking @ by_picks).T
 
         def adjoint(weights: np.ndarray) -> np.ndarray:
-            size, pulled = len(self.earth.parameters), picking @ (by_picks @ weights)
-            gradient = self._recorded("gradient", size, lambda at: at.gradient(pulled), latent, pulled)
-            return by_latent @ weights + self.symbols.log_slopes(latent) @ gradient
+            size, by_readings = len(self.earth.parameters), picking @ (by_picks @ weights)
+            gradient = self._recorded("gradient", size, lambda at: at.gradient(by_readings), latent, by_readings)
+            return by_latent @ weights + self.symbols.log_jacobian(latent) @ gradient
 
         value = readout.rows(latent[None], picked)[0]
         return Linearization(value, lambda v: v @ jacobian().T, lambda w: np.array([*map(adjoint, w)]), jacobian)

@@ -10,7 +10,7 @@ from scipy.spatial import KDTree
 
 from pdeinfer.linalg.parallel import allreduce
 from pdeinfer.models.mantle.earth.sphere import RADIUS, unit
-from pdeinfer.models.mantle.layout import Layout
+from pdeinfer.models.mantle.layout import ReadingLayout
 from pdeinfer.models.mantle.physics import Medium
 from pdeinfer.models.mantle.structure import DENSITY, GRAVITY
 from pdeinfer.stokes import Flow, Functional, Stokes, Viscosity
@@ -40,7 +40,7 @@ class Pointwise(NamedTuple):
     by_pressure: float = 0.0
 
 
-class Gauge(NamedTuple):
+class Integral(NamedTuple):
     """Some readings: weighted sums of one quantity over the quadrature points `rows`, or their logarithms."""
 
     readings: np.ndarray
@@ -57,12 +57,14 @@ def _symmetric(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 def _compression(normal: np.ndarray, at: State) -> Pointwise:
     by_strain = -at.viscosity[:, None, None] * _symmetric(normal, normal)
     viscous = np.einsum("pab,pab->p", by_strain, at.strain)
-    return Pointwise(at.pressure + viscous, by_strain, viscous, 1.0)
+    return Pointwise(at.pressure + viscous, by_strain, viscous, by_pressure=1.0)
 
 
 def _shear(normal: np.ndarray, at: State) -> Pointwise:
-    pull = np.einsum("pab,pb->pa", at.strain, normal)
-    by_strain = at.viscosity[:, None, None] * _symmetric(unit(pull - np.vecdot(pull, normal)[:, None] * normal), normal)
+    traction = np.einsum("pab,pb->pa", at.strain, normal)
+    by_strain = at.viscosity[:, None, None] * _symmetric(
+        unit(traction - np.vecdot(traction, normal)[:, None] * normal), normal
+    )
     value = np.einsum("pab,pab->p", by_strain, at.strain)
     return Pointwise(value, by_strain, value)
 
@@ -77,11 +79,13 @@ def _strain_rate(at: State) -> Pointwise:
 
 
 def _log_viscosity(at: State) -> Pointwise:
-    return Pointwise(np.log(at.viscosity), None, 1.0)
+    return Pointwise(np.log(at.viscosity), by_log_viscosity=1.0)
 
 
-class Gauges:
-    def __init__(self, layout: Layout, stokes: Stokes, medium: Medium) -> None:
+class ObservationOperator:
+    """The probe and the integrals by which a flow on one mesh gives the readings."""
+
+    def __init__(self, layout: ReadingLayout, stokes: Stokes, medium: Medium) -> None:
         self.layout, self.stokes, self.medium, self.comm = layout, stokes, medium, stokes.mesh.comm
         geometry, points = layout.earth.geometry, layout.velocities.points
         self.probe = stokes.probe(RADIUS * geometry.places(points) @ geometry.basis.T)
@@ -99,7 +103,7 @@ class Gauges:
     def _index(self, *names: str) -> np.ndarray:
         return np.r_[tuple(self.layout.slices[name] for name in names)]
 
-    def _surface(self) -> Iterator[Gauge]:
+    def _surface(self) -> Iterator[Integral]:
         earth, depth = self.layout.earth, self.medium.depth.ravel()
         nodes = KDTree(RADIUS * earth.geometry.places(self.layout.smooth.points))
 
@@ -112,12 +116,12 @@ class Gauges:
         band = np.exp(-(((depth[rows] - BENEATH_PLATES) / BAND) ** 2) / 2)
         weights = smoothing(rows, band, max(200.0, 0.8 * earth.sizes.coarsest)) / (1e3 * (DENSITY - WATER) * GRAVITY)
         up = self.medium.up.reshape(len(depth), -1)[rows]
-        yield Gauge(self._index("topography"), rows, weights, partial(_compression, up))
+        yield Integral(self._index("topography"), rows, weights, partial(_compression, up))
         rows = np.flatnonzero(depth < 5 * SKIN)
         weights = smoothing(rows, np.exp(-depth[rows] / SKIN), max(50.0, 1.5 * earth.sizes.plates))
-        yield Gauge(self._index("strain_rate"), rows, weights, _strain_rate, True)
+        yield Integral(self._index("strain_rate"), rows, weights, _strain_rate, logarithm=True)
 
-    def _zones(self) -> Iterator[Gauge]:
+    def _zones(self) -> Iterator[Integral]:
         """Stresses are averaged over a zone's core, and dissipation is summed over its flanks too."""
         medium, earth = self.medium, self.layout.earth
 
@@ -131,20 +135,20 @@ class Gauges:
 
         rows, weights = members(np.exp(-((4 * medium.gap / medium.structure.core) ** 2)))
         normal, in_mpa = medium.normal.reshape(medium.gap.size, -1)[rows], self._averaging(weights, rows) / 1e6
-        yield Gauge(index("shear"), rows, in_mpa, partial(_shear, normal), True)
-        yield Gauge(index("normal"), rows, in_mpa, partial(_compression, normal))
+        yield Integral(index("shear"), rows, in_mpa, partial(_shear, normal), logarithm=True)
+        yield Integral(index("normal"), rows, in_mpa, partial(_compression, normal))
         rows, weights = members(medium.weakness)
         volumes = 1e3**earth.geometry.dim * self.stokes.weights.ravel()[rows]
-        yield Gauge(index("dissipation"), rows, sparse.csr_array(weights * volumes), _dissipation, True)
+        yield Integral(index("dissipation"), rows, sparse.csr_array(weights * volumes), _dissipation, logarithm=True)
 
-    def _regions(self) -> Gauge:
+    def _regions(self) -> Integral:
         earth, depth = self.layout.earth, self.medium.depth.ravel()
         inside = [
             earth.geometry.within(keys, self._places) & (depth >= min(keys.depth)) & (depth <= max(keys.depth))
             for keys in earth.regions.values()
         ]
         rows, index = np.arange(len(depth)), self._index(*(f"viscosity_{name}" for name in earth.regions))
-        return Gauge(index, rows, self._averaging(sparse.csr_array(np.array(inside, float)), rows), _log_viscosity)
+        return Integral(index, rows, self._averaging(sparse.csr_array(np.array(inside, float)), rows), _log_viscosity)
 
     def empty(self) -> list[str]:
         """The integrals that no quadrature point falls in."""
@@ -165,63 +169,64 @@ class Gauges:
         return offsets, levels
 
 
-class Reading:
+class Observation:
     """The readings of one flow. A change of log viscosity is the direct one, at a fixed strain rate."""
 
-    def __init__(self, gauges: Gauges, flow: Flow, viscosity: Callable[[np.ndarray], Viscosity]) -> None:
-        self.gauges, dim = gauges, flow.mesh.dim
+    def __init__(self, operator: ObservationOperator, flow: Flow, viscosity: Callable[[np.ndarray], Viscosity]) -> None:
+        self.operator, dim = operator, flow.mesh.dim
         strain = flow.strain_rate
         self.rate = np.maximum(second_invariant(strain), AT_REST)
         law = viscosity(self.rate)
         whole = State(strain.reshape(-1, dim, dim), self.rate.ravel(), flow.pressure.ravel(), np.ravel(law.value))
         self._softening = (np.ravel(law.slope) / (2 * whole.rate**2))[:, None, None] * whole.strain
-        self._local = [gauge.quantity(State(*(each[gauge.rows] for each in whole))) for gauge in gauges.all]
+        self._local = [integral.quantity(State(*(each[integral.rows] for each in whole))) for integral in operator.all]
         sums = self._sums(flow, [each.value for each in self._local])
-        logged = np.concatenate([gauge.readings for gauge in gauges.all if gauge.logarithm])
+        logged = np.concatenate([integral.readings for integral in operator.all if integral.logarithm])
         self._chain = np.ones(len(sums))
         self._chain[logged] = 1 / np.maximum(sums[logged], 1e-300)
         sums[logged] = -np.log(self._chain[logged])
         self.values = self._referred(sums)
 
     def tangent(self, change: Flow, log_viscosity: np.ndarray) -> np.ndarray:
+        """Return the change of the readings with the flow and the log viscosity."""
         strain, pressure = change.strain_rate.reshape(self._softening.shape), change.pressure.ravel()
         whole = log_viscosity.ravel() + np.einsum("pab,pab->p", self._softening, strain)
         changes = [
-            local.by_log_viscosity * whole[gauge.rows]
-            + local.by_pressure * pressure[gauge.rows]
-            + (0 if local.by_strain is None else np.einsum("pab,pab->p", local.by_strain, strain[gauge.rows]))
-            for gauge, local in zip(self.gauges.all, self._local, strict=True)
+            local.by_log_viscosity * whole[integral.rows]
+            + local.by_pressure * pressure[integral.rows]
+            + (0 if local.by_strain is None else np.einsum("pab,pab->p", local.by_strain, strain[integral.rows]))
+            for integral, local in zip(self.operator.all, self._local, strict=True)
         ]
         return self._referred(self._chain * self._sums(change, changes))
 
     def adjoint(self, weights: np.ndarray) -> tuple[Functional, np.ndarray]:
         """The transpose of `tangent`."""
-        gauges, volumes = self.gauges, self.gauges.stokes.weights
-        weights = self._chain * (weights - gauges.offsets @ weights @ gauges.levels)
+        operator, volumes = self.operator, self.operator.stokes.weights
+        weights = self._chain * (weights - operator.offsets @ weights @ operator.levels)
         strain, (pressure, log_viscosity) = np.zeros_like(self._softening), np.zeros((2, volumes.size))
-        for gauge, local in zip(gauges.all, self._local, strict=True):
-            own = weights[gauge.readings] @ gauge.weights
-            log_viscosity[gauge.rows] += own * local.by_log_viscosity
-            pressure[gauge.rows] += own * local.by_pressure
+        for integral, local in zip(operator.all, self._local, strict=True):
+            own = weights[integral.readings] @ integral.weights
+            log_viscosity[integral.rows] += own * local.by_log_viscosity
+            pressure[integral.rows] += own * local.by_pressure
             if local.by_strain is not None:
-                strain[gauge.rows] += own[:, None, None] * local.by_strain
+                strain[integral.rows] += own[:, None, None] * local.by_strain
         strain = (strain + log_viscosity[:, None, None] * self._softening) / volumes.reshape(-1, 1, 1)
-        inside = gauges.stokes.functional(
+        inside = operator.stokes.functional(
             strain_rate=strain.reshape(volumes.shape + strain.shape[1:]),
             pressure=pressure.reshape(volumes.shape) / volumes,
         )
-        along = weights[gauges.velocities].reshape(gauges.directions.shape[:2])
-        surface = gauges.probe.functional(velocity=np.einsum("cp,cpi->pi", along, gauges.directions))
+        along = weights[operator.velocities].reshape(operator.directions.shape[:2])
+        surface = operator.probe.functional(velocity=np.einsum("cp,cpi->pi", along, operator.directions))
         return inside + surface, log_viscosity.reshape(volumes.shape)
 
     def _sums(self, flow: Flow, quantities: list[np.ndarray]) -> np.ndarray:
-        gauges = self.gauges
-        sums = np.zeros(gauges.layout.size)
-        for gauge, values in zip(gauges.all, quantities, strict=True):
-            sums[gauge.readings] = gauge.weights @ values
-        sums = allreduce(gauges.comm, sums)
-        sums[gauges.velocities] = np.vecdot(gauges.directions, gauges.probe.velocity(flow)).ravel()
+        operator = self.operator
+        sums = np.zeros(operator.layout.size)
+        for integral, values in zip(operator.all, quantities, strict=True):
+            sums[integral.readings] = integral.weights @ values
+        sums = allreduce(operator.comm, sums)
+        sums[operator.velocities] = np.vecdot(operator.directions, operator.probe.velocity(flow)).ravel()
         return sums
 
     def _referred(self, readings: np.ndarray) -> np.ndarray:
-        return readings - self.gauges.levels @ readings @ self.gauges.offsets
+        return readings - self.operator.levels @ readings @ self.operator.offsets

@@ -33,12 +33,12 @@ class Medium:
         points = stokes.points
         shape, flat = points.shape[:-1], points.reshape(-1, points.shape[-1])
         self.structure, self.up, self.depth = structure, unit(points), RADIUS - np.linalg.norm(points, axis=-1)
-        plates, self.slabs, self.deep = (each.reshape(shape) for each in structure.cold(flat))
+        plates, self.slabs, self.deep = (each.reshape(shape) for each in structure.deficit(flat))
         deficit = np.clip(plates + self.slabs + self.deep, -0.3, 1)
         self.temperature = REFERENCE_TEMPERATURE - thermal.TEMPERATURE_DROP * deficit
         self.coldness = _coldness(self.temperature)
         # A layer's own weight drives nothing, and a mesh would balance it imperfectly.
-        self.plates = plates - thermal.cooled(self.depth, thermal.REFERENCE_AGE)
+        self.plates = plates - thermal.half_space(self.depth, thermal.REFERENCE_AGE)
         self.upper = self.depth < UPPER_MANTLE
         self.zone, self.gap, self.normal = (each.reshape(shape + each.shape[1:]) for each in structure.weakness(flat))
         if stokes.mesh.dim == 3:
@@ -93,15 +93,16 @@ class Physics:
     @cached_property
     def force(self) -> np.ndarray:
         medium, values = self.medium, self.values
-        return self._weight(
-            medium.plates + values["slab_buoyancy"] * medium.slabs + values["deep_buoyancy"] * medium.deep
-        )
+        deficit = medium.plates + values["slab_buoyancy"] * medium.slabs + values["deep_buoyancy"] * medium.deep
+        return self._weight(deficit)
 
     def viscosity(self, rate: np.ndarray) -> Viscosity:
+        """Return the viscosity at this strain rate, and its logarithmic derivative."""
         regimes = self.regimes(rate)
         return Viscosity(regimes.viscosity, self._exponent * regimes.creeping - regimes.yielding)
 
     def regimes(self, rate: np.ndarray) -> Regimes:
+        """Return the viscosity at this strain rate, and which mechanism sets it."""
         log_creep = self._log_creep + self._exponent * np.log(rate / REFERENCE_RATE)
         ductile = self.w * np.exp(np.minimum(log_creep, np.log(GREATEST_VISCOSITY)))
         plastic = 1e6 * self.values["tau_yield"] / (2 * rate)

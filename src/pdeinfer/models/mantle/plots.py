@@ -18,18 +18,17 @@ MOST_CLOSE_UPS = 3
 
 def available(state: State) -> dict[str, Callable[[], Plot]]:
     """Return by name the plots for which `state` has the arrays."""
-    offers = {"flow": ("portrait_cells", plot_flow), "plates": ("portrait_measured", plot_plates)}
+    offers = {"flow": ("portrait_cells", _plot_flow), "plates": ("portrait_measured", _plot_plates)}
     return {name: partial(draw, state) for name, (key, draw) in offers.items() if key in state}
 
 
 @styled
-def plot_flow(state: State) -> Plot:
+def _plot_flow(state: State) -> Plot:
     cells, viscosity, arrows = (state[f"portrait_{name}"] for name in ("cells", "viscosity", "arrows"))
     if _is_global(state):
         figure, axes = _map("Viscosity of the uppermost cells, and surface velocity")
         turned = np.concatenate([cells + np.array([shift, 0]) for shift in (-360, 0, 360)])
         shown = _cells(axes, turned, np.tile(viscosity, 3))
-        _key(axes, axes.quiver(*arrows.T, color=INK, width=0.0016), arrows)
     else:
         places = _finest_places(cells)
         figure = Plot(figsize=(WIDTH, 6.2 if places else 3.6), layout="constrained")
@@ -37,23 +36,19 @@ def plot_flow(state: State) -> Plot:
         axes = figure.add_subplot(grid[0, :], xlim=(0, cells[..., 0].max()), ylim=(cells[..., 1].max(), 0))
         shown = _cells(axes, cells, viscosity)
         axes.set(title="Viscosity and flow", xlabel="angle [degree]", ylabel="depth [km]")
-        _key(axes, axes.quiver(*arrows.T, color=INK, width=0.0016), arrows)
         for column, angle in enumerate(places):
             angle = float(np.clip(angle, CLOSE_UP, cells[..., 0].max() - CLOSE_UP))
-            close = figure.add_subplot(
-                grid[1, column], xlim=(angle - CLOSE_UP, angle + CLOSE_UP), ylim=(CLOSE_DEPTH, 0)
-            )
-            near = (np.abs(cells[..., 0] - angle) < 2 * CLOSE_UP).any(axis=1) & (cells[..., 1] < CLOSE_DEPTH).any(
-                axis=1
-            )
-            _cells(close, cells[near], viscosity[near], 0.15)
-            close.set(title="The mesh at a weak zone", xlabel="angle [degree]")
+            close = figure.add_subplot(grid[1, column], title="The mesh at a weak zone", xlabel="angle [degree]")
+            close.set(xlim=(angle - CLOSE_UP, angle + CLOSE_UP), ylim=(CLOSE_DEPTH, 0))
+            near = ((np.abs(cells[..., 0] - angle) < 2 * CLOSE_UP) & (cells[..., 1] < CLOSE_DEPTH)).any(axis=1)
+            _cells(close, cells[near], viscosity[near], line=0.15)
+    _key(axes, axes.quiver(*arrows.T, color=INK, width=0.0016), arrows)
     figure.colorbar(shown, ax=figure.axes, label="log10 of viscosity [Pa s]", shrink=0.7)
     return figure
 
 
 @styled
-def plot_plates(state: State) -> Plot:
+def _plot_plates(state: State) -> Plot:
     surface, measured = state["portrait_surface"], state["portrait_measured"]
     if _is_global(state):
         figure, axes = _map("Plate velocities")

@@ -7,7 +7,7 @@ import numpy as np
 from scipy import sparse
 
 from pdeinfer.models.mantle.earth.earth import MantleStatement
-from pdeinfer.models.mantle.layout import Layout
+from pdeinfer.models.mantle.layout import ReadingLayout
 from pdeinfer.posterior.model import Array, Constants, Observable
 from pdeinfer.posterior.prior.prior import Prior
 from pdeinfer.problem.statement import Statement
@@ -32,7 +32,7 @@ class Symbols:
         values = calculus.evaluate_all(list(self.earth.parameters.values()), Binding({}, self.prior(latents), {}))
         return np.hstack([np.broadcast_to(each, (len(latents), 1)) for each in values], dtype=float)
 
-    def log_slopes(self, latent: np.ndarray) -> np.ndarray:
+    def log_jacobian(self, latent: np.ndarray) -> np.ndarray:
         """Return the derivatives of the parameters' logarithms, (latent, parameters)."""
         binding = Binding({}, self.prior(latent), {})
         by_unknowns = np.vstack([self.by_unknowns(each, binding, 1) for each in self.earth.parameters.values()])
@@ -40,16 +40,16 @@ class Symbols:
 
     def by_unknowns(self, expression: Expression, binding: Binding, points: int) -> np.ndarray:
         """Return an expression's partial derivatives in the unknowns' values, (points, unknowns)."""
-        slopes = np.zeros((points, len(self.prior.names)))
+        partials = np.zeros((points, len(self.prior.names)))
         for index, name in enumerate(self.prior.names):
-            slopes[:, index] = binding.evaluate(calculus.differentiate(expression, Parameter(name)))
-        return slopes
+            partials[:, index] = binding.evaluate(calculus.differentiate(expression, Parameter(name)))
+        return partials
 
 
 class Readout:
     """Observables, as functions of the few combinations of readings that they need: `readings @ picking`."""
 
-    def __init__(self, symbols: Symbols, layout: Layout, observables: Sequence[Observable]) -> None:
+    def __init__(self, symbols: Symbols, layout: ReadingLayout, observables: Sequence[Observable]) -> None:
         self.symbols, self.layout, self.observables = symbols, layout, observables
         self._slices: list[dict[Field, slice]] = []
         blocks, count = [sparse.csr_array((0, layout.size))], 0
@@ -69,7 +69,7 @@ class Readout:
         ]
         return xp.hstack([xp.empty((len(latents), 0)), *values])
 
-    def slopes(self, latent: np.ndarray, picked: np.ndarray) -> tuple[np.ndarray, sparse.csr_array]:
+    def partials(self, latent: np.ndarray, picked: np.ndarray) -> tuple[np.ndarray, sparse.csr_array]:
         """Return the rows' partial derivatives by the latents (latent, rows), and by what is picked (picks, rows)."""
         by_unknowns, first = [np.zeros((0, len(latent)))], 0
         entries, rows = np.zeros(len(picked)), np.zeros(len(picked), int)  # each pick enters one row

@@ -6,8 +6,8 @@ import numpy as np
 
 from pdeinfer.linalg.parallel import allreduce
 from pdeinfer.models.mantle.earth.plates import Plates
-from pdeinfer.models.mantle.earth.sphere import RADIUS, even_places, unit
-from pdeinfer.models.mantle.flow import Solved
+from pdeinfer.models.mantle.earth.sphere import RADIUS, fibonacci_lattice, unit
+from pdeinfer.models.mantle.flow import SolvedFlow
 from pdeinfer.models.mantle.observations import MM_PER_YEAR
 from pdeinfer.posterior.outputs import grid_points
 
@@ -17,9 +17,9 @@ SMALLEST_PLATE = 0.005  # of the surface, to be listed
 _CORNERS = np.array([[0, 0], [0, 1], [1, 1], [1, 0]], float)
 
 
-def arrays(solved: Solved) -> dict[str, np.ndarray]:
+def arrays(solved: SolvedFlow) -> dict[str, np.ndarray]:
     """The globe shows its uppermost cells."""
-    earth, mesh, layout = solved.mantle.earth, solved.solution.mesh, solved.mantle.gauges.layout
+    earth, mesh, layout = solved.mantle.earth, solved.solution.mesh, solved.mantle.operator.layout
     geometry, viscosity = earth.geometry, np.log10(solved.solution.viscosity).mean(axis=1)
     if geometry.dim == 2:
         x = mesh.positions(_CORNERS)
@@ -30,11 +30,10 @@ def arrays(solved: Solved) -> dict[str, np.ndarray]:
         x, viscosity = mesh.positions(np.insert(_CORNERS, 0, 1, axis=1))[top], viscosity[top]
         corners = np.reshape(geometry.points(unit(x)), (-1, 4, 2))
         corners[..., 0] = np.unwrap(corners[..., 0], period=360)
-        points = geometry.points(even_places(ARROWS_ON_MAP))
+        points = geometry.points(fibonacci_lattice(ARROWS_ON_MAP))
         arrows = np.hstack([points, _surface(solved, points)])
-    drawn = {
-        name: np.concatenate(mesh.comm.allgather(each)) for name, each in (("cells", corners), ("viscosity", viscosity))
-    }
+    local = {"cells": corners, "viscosity": viscosity}
+    drawn = {name: np.concatenate(mesh.comm.allgather(each)) for name, each in local.items()}
     drawn |= {"arrows": arrows, "surface": np.hstack([points, _surface(solved, points)])}
     if (plates := earth.plates) is not None:
         velocity = plates.velocity_at(geometry.places(points))
@@ -42,22 +41,18 @@ def arrays(solved: Solved) -> dict[str, np.ndarray]:
     return {f"portrait_{name}": each.astype(np.float32) for name, each in drawn.items()}
 
 
-def facts(solved: Solved) -> dict[str, Any]:
+def facts(solved: SolvedFlow) -> dict[str, Any]:
+    """Return the size of the mesh and the fit to the plates, for the summary."""
     stokes, plates = solved.mantle.stokes, solved.mantle.earth.plates
     in_cores = (solved.mantle.medium.gap == 0).any(axis=1)
     widest = allreduce(stokes.mesh.comm, stokes.mesh.sizes[in_cores].max(initial=0), "MAX")
-    mesh = {
-        "cells": stokes.mesh.cell_count,
-        "stokes_unknowns": stokes.unknowns,
-        "widest_cell_in_a_core_km": float(widest),
-    }
-    return mesh | (
-        {} if plates is None else _along_section(solved, plates) if stokes.mesh.dim == 2 else _on_globe(solved, plates)
-    )
+    counts = {"cells": stokes.mesh.cell_count, "stokes_unknowns": stokes.unknowns}
+    fit = {} if plates is None else (_along_section if stokes.mesh.dim == 2 else _on_globe)(solved, plates)
+    return counts | {"widest_cell_in_a_core_km": float(widest)} | fit
 
 
-def _along_section(solved: Solved, plates: Plates) -> dict[str, Any]:
-    layout, fits = solved.mantle.gauges.layout, {}
+def _along_section(solved: SolvedFlow, plates: Plates) -> dict[str, Any]:
+    layout, fits = solved.mantle.operator.layout, {}
     for motion in plates.motions:
         modelled = layout.summing(plates.places[motion.samples], motion.weights) @ solved.readings
         name = f"{plates.names[motion.plate]} at {motion.point[0]:.0f} degrees"
@@ -65,13 +60,11 @@ def _along_section(solved: Solved, plates: Plates) -> dict[str, Any]:
     return {"plate_velocities_at_the_mode": fits}
 
 
-def _on_globe(solved: Solved, plates: Plates) -> dict[str, Any]:
+def _on_globe(solved: SolvedFlow, plates: Plates) -> dict[str, Any]:
     """Over equal areas: the share of the squared velocity explained, and each plate's mean error of direction."""
     points = plates.geometry.points(plates.places)
-    measured = np.vecdot(plates.in_frame(plates.velocity, plates.places), plates.geometry.directions(points)).T @ [
-        1,
-        1j,
-    ]
+    velocity = plates.in_frame(plates.velocity, plates.places)
+    measured = np.vecdot(velocity, plates.geometry.directions(points)).T @ [1, 1j]
     modelled, known = _surface(solved, points) @ [1, 1j], plates.owners >= 0
     turned, fits = np.abs(np.angle(modelled * measured.conj(), deg=True)), {}
     for plate, name in enumerate(plates.names):
@@ -86,12 +79,12 @@ def _depth(x: np.ndarray) -> np.ndarray:
     return RADIUS - np.linalg.norm(x, axis=-1)
 
 
-def _surface(solved: Solved, points: np.ndarray) -> np.ndarray:
-    layout, names = solved.mantle.gauges.layout, solved.mantle.earth.geometry.components
+def _surface(solved: SolvedFlow, points: np.ndarray) -> np.ndarray:
+    layout, names = solved.mantle.operator.layout, solved.mantle.earth.geometry.components
     return np.column_stack([layout.picking(name, points) @ solved.readings for name in names])
 
 
-def _arrows(solved: Solved) -> np.ndarray:
+def _arrows(solved: SolvedFlow) -> np.ndarray:
     """Angle, depth, and the velocity forwards and upwards in mm/yr."""
     length = solved.mantle.earth.geometry.length
     points = grid_points({"angle": (np.arange(ARROWS_ALONG) + 0.5) * length / ARROWS_ALONG, "depth": ARROW_DEPTHS})

@@ -9,7 +9,7 @@ from scipy.special import erfc, ndtr, owens_t
 
 from pdeinfer.models.mantle.earth.earth import Earth
 from pdeinfer.models.mantle.earth.sphere import RADIUS, moved, unit
-from pdeinfer.models.mantle.sheets import Sheet, slab_tops, upright
+from pdeinfer.models.mantle.surfaces import Surface, slab_tops, upright
 
 SURFACE_TEMPERATURE, TEMPERATURE_DROP = 273.0, 1400.0  # K
 DENSITY, EXPANSIVITY, GRAVITY = 3300.0, 2e-5, 9.81  # SI
@@ -22,7 +22,7 @@ SLAB_END = 30.0  # km over which a slab fades beyond its edge
 BLUR = 0.15  # of the finest cell: a slab is spread at least so far, so that a coarse mesh carries all its weight
 
 
-class Cold(NamedTuple):
+class TemperatureDeficit(NamedTuple):
     """Deficits of temperature, over `TEMPERATURE_DROP`. They add up."""
 
     plates: np.ndarray
@@ -31,18 +31,20 @@ class Cold(NamedTuple):
 
 
 class Weakness(NamedTuple):
+    """Where points lie against the weak zones."""
+
     zone: np.ndarray  # the nearest
     gap: np.ndarray  # km from its core
     normal: np.ndarray  # in the mesh's axes
 
 
-def cooled(depth: np.ndarray, age: np.ndarray | float) -> np.ndarray:
-    """A half-space."""
+def half_space(depth: np.ndarray, age: np.ndarray | float) -> np.ndarray:
+    """Return the temperature deficit by the half-space cooling model."""
     return erfc(depth / (2 * np.sqrt(DIFFUSIVITY * age)))
 
 
-def sunk(below_top: np.ndarray, age: np.ndarray, spread: np.ndarray) -> np.ndarray:
-    """`cooled`, with warm mantle above it, after heat has diffused over the distance `spread` (one sd)."""
+def sunken_half_space(below_top: np.ndarray, age: np.ndarray, spread: np.ndarray) -> np.ndarray:
+    """`half_space`, with warm mantle above it, after heat has diffused over the distance `spread` (one sd)."""
     own = np.sqrt(2 * DIFFUSIVITY * age)
     both = np.hypot(own, spread)
     return ndtr(below_top / spread) - ndtr(below_top / both) + 2 * owens_t(below_top / both, own / spread)
@@ -64,23 +66,26 @@ class Structure:
         """The sd of the Gaussian by which weakness fades beside the core."""
         return (self.widening * self.earth.sizes.width - self.core) / 2
 
-    def cold(self, points: np.ndarray) -> Cold:
+    def deficit(self, points: np.ndarray) -> TemperatureDeficit:
+        """Return how much colder than the mantle each point is."""
         earth, inside = self.earth, points @ self.earth.geometry.basis
         places, depth = unit(inside), RADIUS - np.linalg.norm(inside, axis=1)
-        plates, deep = cooled(depth, self._ages(places)), np.zeros(len(points))
+        plates, deep = half_space(depth, self._ages(places)), np.zeros(len(points))
         if earth.tomography is not None and earth.keys.tomography is not None:
             rows = (depth > earth.keys.tomography.below) & (depth <= earth.keys.tomography.above)
             anomaly = np.nan_to_num(earth.tomography.at(places[rows], depth[rows])) / 100
             deep[rows] = DENSITY_PER_SPEED * anomaly / (EXPANSIVITY * TEMPERATURE_DROP)
-        return Cold(plates, np.maximum(self._slabs(inside) - plates, 0), deep)
+        return TemperatureDeficit(plates, np.maximum(self._slabs(inside) - plates, 0), deep)
 
     def weakness(self, points: np.ndarray) -> Weakness:
+        """Locate `points` against the weak zones."""
         basis, cores = self.earth.geometry.basis, self._cores
         patch, below, beyond = cores.nearest(points @ basis)
         gap = np.hypot(np.maximum(np.abs(below) - self.core / 2, 0), beyond)
         return Weakness(self.earth.zone_of_step[cores.step[patch]], gap, cores.normal[patch] @ basis.T)
 
     def from_slabs(self, points: np.ndarray) -> np.ndarray:
+        """Return each point's distance from the nearest slab, in km."""
         if self._tops is None:
             return np.full(len(points), np.inf)
         _, below, beyond = self._tops.nearest(points @ self.earth.geometry.basis)
@@ -90,22 +95,22 @@ class Structure:
         return np.clip(np.nan_to_num(self.earth.age.at(places), nan=self.earth.keys.continent_age), YOUNGEST, OLDEST)
 
     @cached_property
-    def _tops(self) -> Sheet | None:
+    def _tops(self) -> Surface | None:
         return slab_tops(self.earth)
 
     @cached_property
-    def _cores(self) -> Sheet:
+    def _cores(self) -> Surface:
         """A trench's lies on the slab. Any other reaches through the plates beside it. None cuts into a slab."""
         steps, deepest, width = self.earth.steps, self.earth.sizes.depth, self.core + 2 * self.flank
         beside = self._ages(moved(steps.place, steps.across, np.array([[-width], [0], [width]]))).max(axis=0)
         parts = upright(self.earth, np.minimum(3 * np.sqrt(DIFFUSIVITY * beside) + width, deepest))
         if (tops := self._tops) is None:
-            return Sheet.joined(parts)
+            return Surface.joined(parts)
         if parts:
-            others = Sheet.joined(parts)
+            others = Surface.joined(parts)
             clear = self.from_slabs(others.centre @ self.earth.geometry.basis.T) > 0
             parts = [others[clear | (others.run == 0)]]
-        return Sheet.joined([*parts, tops[tops.depth <= deepest].lifted(self.core / 2)])
+        return Surface.joined([*parts, tops[tops.depth <= deepest].lifted(self.core / 2)])
 
     def _slabs(self, inside: np.ndarray) -> np.ndarray:
         if (tops := self._tops) is None:
@@ -119,4 +124,4 @@ class Structure:
         time = tops.run[patch] / np.maximum(steps.rate[step], SLOWEST)
         blur = BLUR * self.widening * self.earth.sizes.finest
         spread = np.sqrt(2 * DIFFUSIVITY * time + blur**2)
-        return sunk(below, ages[step], spread) * np.exp(-((beyond / max(SLAB_END, blur)) ** 2) / 2)
+        return sunken_half_space(below, ages[step], spread) * np.exp(-((beyond / max(SLAB_END, blur)) ** 2) / 2)

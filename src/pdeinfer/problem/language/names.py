@@ -17,6 +17,7 @@ _RESERVED = ("chain", "draw")  # the dimensions of a result
 
 
 def require_name(name: str) -> None:
+    """Refuse what cannot be a name in an expression or a result."""
     if not re.fullmatch(r"[^\W\d²³][^\W²³]{0,99}", name):
         raise InputError(f"{shorten(name)} cannot be a name: use up to 100 letters, digits and _, and no digit first")
     if name in _RESERVED:

@@ -56,6 +56,8 @@ class Budget:
 
 @dataclass(eq=False)
 class Scope:
+    """The names that expressions may use."""
+
     domain: Domain
     names: dict[str, Tensor | Definition] = field(default_factory=dict)
     constants: dict[str, float] = field(default_factory=dict)  # by the name of their `Parameter`
@@ -64,6 +66,7 @@ class Scope:
     _open: list[str] = field(default_factory=list)
 
     def value(self, text: str, side: Side | None = None) -> Tensor:
+        """Return the expression in `text`. Its normals are those of `side`."""
         node = parse(text)
         if node.kind == "equation":
             raise InputError(f"{shorten(text)} is an equation; an expression is needed here")
@@ -97,6 +100,7 @@ class Scope:
             return [(left, right) for left, right in (terms.alike(pair)[0] for pair in pairs)]
 
     def defined(self, name: str, side: Side | None = None) -> Tensor:
+        """Return a definition, written out."""
         definition = self.names[name]
         assert isinstance(definition, Definition)
         if name in self._open:

@@ -60,6 +60,7 @@ class Node:
         return self.tokens[0]
 
     def walk(self) -> Iterator["Node"]:
+        """Yield this node and all below it."""
         yield self
         for child in self.children:
             yield from child.walk()
@@ -93,6 +94,7 @@ class _Tree:
 
 @lru_cache(maxsize=4096)
 def parse(text: str) -> Node:
+    """Return the syntax tree of an expression or equation."""
     from lark import UnexpectedCharacters, UnexpectedToken
 
     limits.require(len(text), limits.EXPRESSION_CHARACTERS, "characters in one expression")

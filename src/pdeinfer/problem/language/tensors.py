@@ -20,6 +20,7 @@ type Tensor = np.ndarray
 
 
 def tensor(value: Term | Sequence[Term] | Sequence[Tensor] | Tensor) -> Tensor:
+    """Return a term, or a list of scalars or vectors, as a tensor."""
     if isinstance(value, list | tuple):
         parts = [tensor(part) for part in value]
         if len({part.shape for part in parts}) > 1 or parts[0].ndim > 1:
@@ -28,15 +29,16 @@ def tensor(value: Term | Sequence[Term] | Sequence[Tensor] | Tensor) -> Tensor:
     return np.asarray(value, dtype=object)
 
 
-def shape_of(value: Tensor) -> str:
+def _shape_of(value: Tensor) -> str:
     if value.ndim == 2:
         return f"a {value.shape[0]} by {value.shape[1]} matrix"
     return f"a vector of {len(value)}" if value.ndim else "a scalar"
 
 
 def scalar(value: Tensor, role: str) -> Term:
+    """Return the one term of a scalar. `role` names it in the message."""
     if value.ndim:
-        raise InputError(f"{role} must be a scalar, not {shape_of(value)}; pick a component, as in u[0]")
+        raise InputError(f"{role} must be a scalar, not {_shape_of(value)}; pick a component, as in u[0]")
     return value.item()
 
 
@@ -44,7 +46,7 @@ def each(function: Callable[..., Term], *values: Tensor) -> Tensor:
     """Apply `function` to corresponding components. Scalars go with every component."""
     shapes = {value.shape: value for value in values if value.ndim}
     if len(shapes) > 1:
-        raise InputError(f"{' and '.join(map(shape_of, shapes.values()))} do not go together")
+        raise InputError(f"{' and '.join(map(_shape_of, shapes.values()))} do not go together")
     shape = next(iter(shapes), ())
     result = np.empty(shape, dtype=object)
     for index in np.ndindex(shape):
@@ -53,46 +55,52 @@ def each(function: Callable[..., Term], *values: Tensor) -> Tensor:
 
 
 def require_same_shape(values: Sequence[Tensor]) -> None:
+    """Refuse tensors of different shapes. A bare 0 fits any."""
     shapes = {value.shape: value for value in values if value.ndim or value.item().unit is not None}
     if len(shapes) > 1:
-        raise InputError(f"{' and '.join(map(shape_of, shapes.values()))} do not go together")
+        raise InputError(f"{' and '.join(map(_shape_of, shapes.values()))} do not go together")
 
 
 def total(values: Sequence[Tensor], signs: Sequence[int] | None = None) -> Tensor:
+    """Return the sum, with a sign for each value."""
     require_same_shape(values)
     return each(lambda *parts: terms.total(parts, signs or [1] * len(parts)), *values)
 
 
 def product(above: Sequence[Tensor], below: Sequence[Tensor] = ()) -> Tensor:
+    """Return the product of `above` over that of `below`."""
     if sum(value.ndim > 0 for value in above) > 1 or any(value.ndim for value in below):
         raise InputError("* and / scale a vector by a scalar; multiply vectors and matrices with dot(a, b)")
     return each(lambda *parts: terms.product(parts[: len(above)], parts[len(above) :]), *above, *below)
 
 
 def dot(left: Tensor, right: Tensor) -> Tensor:
+    """Contract the last index of `left` with the first of `right`."""
     if not left.ndim or not right.ndim:
         return product([left, right])
     if left.shape[-1] != len(right):
-        raise InputError(f"dot cannot join {shape_of(left)} and {shape_of(right)}")
+        raise InputError(f"dot cannot join {_shape_of(left)} and {_shape_of(right)}")
     if left.ndim == 2:
         return tensor([dot(row, right) for row in left])
     return total([product([tensor(a), tensor(b)]) for a, b in zip(left, right, strict=True)])
 
 
 def norm(value: Tensor) -> Tensor:
+    """Return the Euclidean or Frobenius norm."""
     flat = value.reshape(-1)
     return each(lambda square: terms.function("sqrt", square), dot(flat, flat))
 
 
 def transpose(value: Tensor) -> Tensor:
+    """Return the transpose of a matrix."""
     if value.ndim != 2:
-        raise InputError(f"transpose needs a matrix, not {shape_of(value)}")
+        raise InputError(f"transpose needs a matrix, not {_shape_of(value)}")
     return value.T
 
 
 @dataclass(frozen=True)
 class Operators:
-    """Derivatives in a domain's coordinates: cylindrical, without swirl, where it has `r`."""
+    """The operators that users write, in Cartesian coordinates, or with `r` in cylindrical ones without swirl."""
 
     domain: Domain
     side: Side | None = None
@@ -105,11 +113,13 @@ class Operators:
         return names
 
     def coordinate(self, name: str) -> Term:
+        """Return a coordinate with its unit."""
         if name not in self.domain.names:
             raise InputError(f"the domain has no coordinate {name}; it has {listing(self.domain.names) or 'none'}")
         return Term(Coordinate(name), parse_unit(self.domain.axes[self.domain.names.index(name)].unit))
 
     def along(self, value: Tensor, axis: str) -> Tensor:
+        """Return the partial derivative along `axis`."""
         unit = self.coordinate(axis).unit
         assert unit is not None
         return each(lambda term: terms.derivative(term, axis, unit), value)
@@ -123,7 +133,7 @@ class Operators:
         if not value.ndim and len(self.space) == 1:
             value = value[None]
         if not value.ndim or len(value) != len(self.space):
-            raise InputError(f"div needs one component for each of {listing(self.space)}, not {shape_of(value)}")
+            raise InputError(f"div needs one component for each of {listing(self.space)}, not {_shape_of(value)}")
         parts = [self.along(tensor(part), axis) for part, axis in zip(value, self.space, strict=True)]
         if "r" in self.space:
             self._require_cartesian(value.ndim == 2, "div of a matrix")
@@ -133,7 +143,7 @@ class Operators:
     def lap(self, value: Tensor) -> Tensor:
         result = each(lambda term: self.div(self.grad(tensor(term))).item(), value)
         if "r" in self.space and value.ndim:
-            self._require_cartesian(value.shape != (len(self.space),), f"lap of {shape_of(value)}")
+            self._require_cartesian(value.shape != (len(self.space),), f"lap of {_shape_of(value)}")
             radius = self.coordinate("r")
             result[0] = terms.total([result[0], terms.product([value[0]], [radius, radius])], [1, -1])
         return result
@@ -141,7 +151,7 @@ class Operators:
     def curl(self, value: Tensor) -> Tensor:
         self._require_cartesian(True, "curl")
         if value.shape not in ((2,), (3,)) or len(value) != len(self.space):
-            raise InputError(f"curl needs one component for each of two or three coordinates, not {shape_of(value)}")
+            raise InputError(f"curl needs one component for each of two or three coordinates, not {_shape_of(value)}")
         slopes = self.grad(value)
         turns = total([slopes, slopes.T], [1, -1])
         return tensor(turns[0, 1] if len(value) == 2 else [turns[1, 2], turns[2, 0], turns[0, 1]])
@@ -149,7 +159,7 @@ class Operators:
     def trace(self, value: Tensor) -> Tensor:
         self._require_cartesian(True, "trace")
         if value.ndim != 2 or value.shape[0] != value.shape[1]:
-            raise InputError(f"trace needs a square matrix, not {shape_of(value)}")
+            raise InputError(f"trace needs a square matrix, not {_shape_of(value)}")
         return total([tensor(term) for term in value.diagonal()])
 
     def normal(self) -> Tensor:

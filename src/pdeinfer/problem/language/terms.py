@@ -24,6 +24,7 @@ class Term:
     condition: bool = False
 
     def to(self, unit: Unit) -> Expression:
+        """Return the expression in another unit."""
         if self.unit is None:
             return Number(0.0 - unit.offset)
         factor = self.unit.factor(unit)
@@ -39,6 +40,7 @@ class Term:
 
 
 def number(value: float) -> Term:
+    """Return a number without a unit."""
     return Term(Number(value), PURE if value else None)
 
 
@@ -76,6 +78,7 @@ def _is_symbol(term: Term) -> bool:
 
 
 def total(operands: Sequence[Term], signs: Sequence[int]) -> Term:
+    """Return the signed sum, in the unit of the first operand that has one."""
     _require_values(operands)
     signed = [(sign, term, term.unit) for sign, term in zip(signs, operands, strict=True) if term.unit is not None]
     if not signed:
@@ -90,6 +93,7 @@ def total(operands: Sequence[Term], signs: Sequence[int]) -> Term:
 
 
 def product(above: Sequence[Term], below: Sequence[Term] = ()) -> Term:
+    """Return the product of `above` over that of `below`."""
     operands = [*above, *below]
     _require_values(operands)
     if any(term.expression == algebra.ZERO for term in below):
@@ -104,6 +108,7 @@ def product(above: Sequence[Term], below: Sequence[Term] = ()) -> Term:
 
 
 def power(base: Term, exponent: Term) -> Term:
+    """Return the power. Only a written number can raise a unit."""
     _require_values([base, exponent])
     raised, base = _pure(exponent, "an exponent"), base.absolute
     if isinstance(raised, Number):
@@ -134,16 +139,19 @@ def function(name: str, *operands: Term) -> Term:
 
 
 def compare(name: str, left: Term, right: Term) -> Term:
+    """Return the condition that the NumPy function `name` tests."""
     return _made(algebra.call(name, *alike([left, right])[0]), PURE, [left, right], condition=True)
 
 
 def connect(name: str, left: Term, right: Term) -> Term:
+    """Join two conditions by the NumPy function `name`."""
     if not (left.condition and right.condition):
         raise InputError("& and | join comparisons")
     return _made(algebra.call(name, left.expression, right.expression), PURE, [left, right], condition=True)
 
 
 def where(condition: Term, first: Term, second: Term) -> Term:
+    """Return `first` where the condition holds, else `second`."""
     if not condition.condition:
         raise InputError("the first argument of where must be a comparison, such as t < t1")
     values, unit = alike([first, second])
@@ -151,6 +159,7 @@ def where(condition: Term, first: Term, second: Term) -> Term:
 
 
 def derivative(term: Term, axis: str, unit: Unit) -> Term:
+    """Return the partial derivative along an axis whose unit is `unit`."""
     _require_values([term])
     limits.require(term.order + 1, limits.DERIVATIVE_ORDER, "nested derivatives")
     if has_point_source(term.expression):

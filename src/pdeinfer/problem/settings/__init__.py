@@ -15,6 +15,8 @@ type EngineKind = Literal["auto", "hmc", "nuts", "vi", "eki", "dropout", "sgmcmc
 
 
 class ModelSettings(BasisSettings, ElementsSettings, ExternalSettings):
+    """The [model] section."""
+
     kind: ModelKind = "auto"
 
     @model_validator(mode="before")
@@ -28,6 +30,8 @@ class ModelSettings(BasisSettings, ElementsSettings, ExternalSettings):
 
 
 class EngineSettings(SamplingSettings, ApproximateSettings):
+    """The [engine] section."""
+
     kind: EngineKind = "auto"
     ess: int = Field(default=400, gt=0)
     max_time: float = Field(default=600.0, gt=0)  # seconds

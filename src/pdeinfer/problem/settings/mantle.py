@@ -39,6 +39,8 @@ class SectionKeys(Section):
 
 
 class TrenchKeys(Section):
+    """A trench of the idealised section."""
+
     angle: Angle
     dips: Literal["forward", "backward"] = "forward"  # towards greater angles, or smaller
     dip: Annotated[float, _in("degree"), Field(ge=10, le=90)] = 55.0
@@ -46,6 +48,8 @@ class TrenchKeys(Section):
 
 
 class IdealisedKeys(Section):
+    """A section that needs no files."""
+
     length: Annotated[float, _in("degree"), Field(ge=10, le=359)] = 55.0
     ridges: Annotated[list[Angle], BeforeValidator(listed), Field(max_length=50)] = [0.0]  # noqa: RUF012
     trenches: Annotated[list[Annotated[TrenchKeys, short_for("angle")]], BeforeValidator(listed)] = Field(
@@ -81,6 +85,8 @@ class TomographyKeys(GridKeys):
 
 
 class PlatesKeys(Section):
+    """The measured motions of rigid plates."""
+
     poles: SourceKeys
     outlines: SourceKeys
     covariance: SourceKeys | None = None
@@ -92,6 +98,8 @@ class PlatesKeys(Section):
 
 
 class SitesKeys(SourceKeys):
+    """A table of geodetic velocities."""
+
     holdout: bool = True
 
 
@@ -111,6 +119,8 @@ class ZoneKeys(PatchKeys):
 
 
 class RegionKeys(PatchKeys):
+    """A volume over which the viscosity is averaged."""
+
     depth: tuple[Depth, Depth] = (0.0, 2891.0)
     viscosity: Amount = None  # a measurement of its average
     factor: float = Field(default=2.0, gt=1)  # one sd of that measurement
@@ -118,6 +128,8 @@ class RegionKeys(PatchKeys):
 
 
 class WeakKeys(Section):
+    """The size and shape of the weak zones."""
+
     width: Length | None = None
     core: Length | None = None
     shape: Literal["sharp", "smooth"] = "sharp"
@@ -126,6 +138,8 @@ class WeakKeys(Section):
 
 
 class MeshKeys(Section):
+    """The sizes of the cells."""
+
     finest: Length | None = None  # in weak zones
     plates: Length | None = None  # in plates and slabs
     coarsest: Length | None = None

@@ -37,15 +37,14 @@ def as_measured(tables: Sequence[Table], domain: Domain, needed: Sequence[str], 
 
 
 def _rows(layout: Layout, domain: Domain, needed: Collection[str], rng: np.random.Generator) -> pd.DataFrame:
-    spans = {name: span for name in (*"xyzrt", "angle", "lon", "lat") if (span := getattr(layout, name)) is not None}
+    spans = {name: span for name, span in layout if isinstance(span, Span)}
     for name in spans.keys() - set(domain.names):
         raise no_such("coordinate", name, domain.names)
     free = [axis for axis in domain.axes if axis.name in needed and axis.name not in spans]
     if bool(free) != bool(layout.random):
         names = listing(axis.name for axis in free)
-        raise InputError(
-            f"give {names}, or random = a number of places" if free else "no coordinate is left to be random"
-        )
+        cause = f"give {names}, or random = a number of places" if free else "no coordinate is left to be random"
+        raise InputError(cause)
     lists = {axis.name: _values(axis, spans[axis.name]) for axis in domain.axes if axis.name in spans}
     limits.require(math.prod(map(len, lists.values())) * (layout.random or 1), limits.ROWS, "rows")
     rows = _random(free, domain, layout.random, rng) if layout.random else pd.DataFrame(index=[0])

@@ -13,8 +13,8 @@ from pdeinfer.errors import InputError
 from pdeinfer.problem.keys import SourceKeys, listed
 from pdeinfer.problem.messages import at
 from pdeinfer.problem.statement import Axis, Domain
-from pdeinfer.problem.tables import sheet as read
 from pdeinfer.problem.tables.column_units import column_unit
+from pdeinfer.problem.tables.sheet import Sheet
 from pdeinfer.problem.units import parse_unit
 from pdeinfer.studies.spreadsheets import inert
 
@@ -22,9 +22,11 @@ FIRST_TAG = 10**7  # clear of the numbers that stand for a missing value
 
 
 @dataclass(eq=False)
-class Sheet:
-    """Until it is filled, each value cell holds a tag. The problem reads the sheet as it would any other, and the
-    tags in its tables then tell which cell each row came from."""
+class Draft:
+    """A simulated table. Until it is filled, each value cell holds a tag.
+
+    The problem reads it as it would any other, and the tags in its tables then tell which cell each row came from.
+    """
 
     keys: SourceKeys
     rows: pd.DataFrame  # as laid out
@@ -33,7 +35,8 @@ class Sheet:
     sds: np.ndarray | None
 
     @staticmethod
-    def blank(keys: SourceKeys, rows: pd.DataFrame, domain: Domain, with_sd: bool) -> "Sheet":
+    def blank(keys: SourceKeys, rows: pd.DataFrame, domain: Domain, with_sd: bool) -> "Draft":
+        """Return the table of these rows, with a tag in each value cell."""
         labels = {}
         for name, selection in keys.where.items():
             value = next(each for each in (selection.values, selection.start, selection.stop, 0) if each is not None)
@@ -50,13 +53,14 @@ class Sheet:
             )
         count = len(_headers(keys, "value"))
         tags = FIRST_TAG + np.arange(count * len(rows), dtype=float).reshape(count, -1)
-        return Sheet(keys, rows, pd.DataFrame(labels, index=rows.index), tags, np.ones_like(tags) if with_sd else None)
+        return Draft(keys, rows, pd.DataFrame(labels, index=rows.index), tags, np.ones_like(tags) if with_sd else None)
 
     def cells(self, tags: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The value column and the row of each."""
         return np.divmod(np.rint(tags).astype(int) - FIRST_TAG, len(self.rows))
 
     def frame(self) -> pd.DataFrame:
+        """Return the labels, values and sd under their headers."""
         columns = dict(zip(_headers(self.keys, "value"), self.values, strict=True))
         columns |= {} if self.sds is None else zip(_headers(self.keys, "sd"), self.sds, strict=False)
         return self.labels.assign(**columns)
@@ -66,7 +70,7 @@ class Sheet:
         return self.keys.model_copy(update={"file": None, "sheet": None, "table": _in_place(self.frame())})
 
 
-def joined(sheets: Sequence[Sheet]) -> pd.DataFrame:
+def joined(sheets: Sequence[Draft]) -> pd.DataFrame:
     """The sheets of one file. Rows with the same labels become one row, unless they would lose a value."""
     frame = pd.concat([sheet.frame() for sheet in sheets], ignore_index=True)
     labels = list(dict.fromkeys(name for sheet in sheets for name in sheet.labels))
@@ -150,4 +154,4 @@ def _as_written(keys: SourceKeys, axis: Axis, values: np.ndarray) -> list[np.nda
     if axis.name in keys.units:
         return [unit.convert(values, parse_unit(keys.units[axis.name]))]
     with at(f"column {_header(keys, axis.name)!r}"):
-        return [unit.convert(values, column_unit(read.Sheet(_headers(keys, axis.name)), 0, axis.name, unit)[0])]
+        return [unit.convert(values, column_unit(Sheet(_headers(keys, axis.name)), 0, axis.name, unit)[0])]

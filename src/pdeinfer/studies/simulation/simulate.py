@@ -4,9 +4,10 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -30,7 +31,7 @@ from pdeinfer.progress import Progress, unwatched
 from pdeinfer.results.predict.fields import outputs_of
 from pdeinfer.results.store import folder, groups, netcdf
 from pdeinfer.studies.simulation import layouts, sheets
-from pdeinfer.studies.simulation.sheets import Sheet
+from pdeinfer.studies.simulation.sheets import Draft
 from pdeinfer.studies.simulation.truth import Truth
 from pdeinfer.symbolic.expression import Function
 
@@ -39,11 +40,13 @@ SOLUTION, TRUTH = "solution.nc", "truth.json"
 
 @dataclass(frozen=True, eq=False)
 class Simulation:
+    """Synthetic data, and the truth that they came from."""
+
     problem: Problem  # with the simulated data in place of its files, ready for `infer`
     truth: dict[str, float]  # of the scalar unknowns
     solution: xr.Dataset  # the true fields and defined quantities on the output grid
     notes: list[str]
-    _files: dict[str, list[Sheet]]
+    _files: dict[str, list[Draft]]
     _inputs: list[Path]
 
     @property
@@ -64,18 +67,16 @@ class Simulation:
             name: partial(sheets.write, frame, keys=self._files[name][0].keys) for name, frame in self.tables.items()
         }
         writers[SOLUTION] = partial(netcdf.write, xr.DataTree(self.solution))
-        names = list(writers)
-        writers[TRUTH] = lambda path: path.write_text(
-            json.dumps(
-                {"truth": self.truth, "sha256": {name: _digest(path.with_name(name)) for name in names}}, indent=2
-            )
-            + "\n"
-        )
+        writers[TRUTH] = partial(self._write_truth, list(writers))
         for path in (directory / name for name in writers):
             if os.path.lexists(path) and not _was_simulated(path):
                 raise InputError(f"{path} is there already, and simulate did not write it; choose another folder")
         kept = folder.replace_together(directory, writers, _was_simulated)
         return [directory / name for name in writers] + kept
+
+    def _write_truth(self, names: list[str], path: Path) -> None:
+        digests = {name: _digest(path.with_name(name)) for name in names}
+        path.write_text(json.dumps({"truth": self.truth, "sha256": digests}, indent=2) + "\n")
 
 
 def _digest(path: Path) -> str:
@@ -99,8 +100,15 @@ def simulate(
     noise: float | str | None = None,
     progress: Progress = unwatched,
 ) -> Simulation:
-    """Solve for true values, and make the problem's tables. The arguments override the problem's [simulate] section;
-    `noise` is the sd of every table."""
+    """Solve for true values, and make the problem's tables. An argument that is given overrides [simulate].
+
+    Args:
+        problem: Its tables need layouts under [simulate.tables], or files whose rows are copied.
+        truth: By name, a value for an unknown, or an expression for a function, a field or an input.
+        seed: The same seed gives the same tables.
+        noise: The sd of every table's errors.
+        progress: As for `infer`.
+    """
     stated = problem.simulate or SimulateSettings()
     changes = {"truth": stated.truth | dict(truth or {}), "seed": stated.seed if seed is None else seed}
     settings = problem.replace(simulate=dict(stated) | changes).simulate
@@ -133,10 +141,10 @@ def _solved(truth: Truth) -> tuple[list[tuple[Table, np.ndarray]], xr.Dataset]:
 
 
 def _by_file(
-    problem: Problem, inputs: Mapping[str, Sheet], data: Mapping[str, Sheet]
-) -> tuple[dict[str, list[Sheet]], list[Path]]:
+    problem: Problem, inputs: Mapping[str, Draft], data: Mapping[str, Draft]
+) -> tuple[dict[str, list[Draft]], list[Path]]:
     """The sheets of each file to write, and the files of inputs that are not simulated."""
-    files: dict[str, list[Sheet]] = {}
+    files: dict[str, list[Draft]] = {}
     for name, sheet in (*inputs.items(), *data.items()):
         file = PureWindowsPath(sheet.keys.file or f"{name}.csv").name  # which knows both kinds of slash
         sharing = files.setdefault(file, [])
@@ -150,7 +158,7 @@ def _by_file(
     return files, copied
 
 
-def _reading(problem: Problem, inputs: Mapping[str, Sheet], data: Mapping[str, Sheet]) -> Problem:
+def _reading(problem: Problem, inputs: Mapping[str, Draft], data: Mapping[str, Draft]) -> Problem:
     simulated = {name: sheet.entry() for name, sheet in inputs.items()}
     entries = [data[entry.name or ""].entry() if entry.name in data else entry for entry in problem.data]
     return problem.replace(inputs=problem.inputs | simulated, data=entries)
@@ -158,7 +166,7 @@ def _reading(problem: Problem, inputs: Mapping[str, Sheet], data: Mapping[str, S
 
 def _blank_sheets(
     problem: Problem, settings: SimulateSettings, rng: np.random.Generator
-) -> tuple[dict[str, Sheet], dict[str, Sheet]]:
+) -> tuple[dict[str, Draft], dict[str, Draft]]:
     emptied = ("data", "inputs", "equations", "boundary", "initial", "define", "unknowns", "experiments", "predict")
     bare = {key: Problem.model_fields[key].default for key in emptied}
     constants = problem.constants if problem.domain.model_fields_set else {}
@@ -171,9 +179,8 @@ def _blank_sheets(
     for name, keys in problem.inputs.items():
         if name in settings.tables and name not in entries:
             with at(f"simulate.tables.{name}"):
-                inputs[name] = Sheet.blank(
-                    keys, layouts.laid_out(settings.tables[name], domain, (), rng), domain, False
-                )
+                rows = layouts.laid_out(settings.tables[name], domain, needed=(), rng=rng)
+                inputs[name] = Draft.blank(keys, rows, domain, with_sd=False)
     for name, entry in entries.items():
         stated = settings.tables.get(name, [])
         if any(layout.model_fields_set - {"sd", "correlation"} for layout in stated):
@@ -201,12 +208,12 @@ def _needed(entry: DataKeys, domain: Domain) -> list[str]:
     return [name for name in domain.names if name not in entry.at and name != (side and side.axis)]
 
 
-def _blank(entry: DataKeys, rows: pd.DataFrame, stated: list[Layout], domain: Domain) -> Sheet:
+def _blank(entry: DataKeys, rows: pd.DataFrame, stated: list[Layout], domain: Domain) -> Draft:
     plain = entry.noise is None and "value" not in entry.columns and not any(each.correlation for each in stated)
-    return Sheet.blank(entry, rows, domain, with_sd="sd" in entry.columns or "sd" in rows or (plain and bool(stated)))
+    return Draft.blank(entry, rows, domain, with_sd="sd" in entry.columns or "sd" in rows or (plain and bool(stated)))
 
 
-def _fill_inputs(truth: Truth, inputs: Mapping[str, Sheet]) -> None:
+def _fill_inputs(truth: Truth, inputs: Mapping[str, Draft]) -> None:
     statement = truth.problem.statement
     for name, sheet in inputs.items():
         if Function(name) not in truth.formulas:
@@ -220,7 +227,7 @@ def _fill_inputs(truth: Truth, inputs: Mapping[str, Sheet]) -> None:
 
 
 def _fill(
-    sheet: Sheet,
+    sheet: Draft,
     statement: Statement,
     parts: list[tuple[Table, np.ndarray]],
     stated: list[Layout] | None,
@@ -257,7 +264,7 @@ def _level(stated: float | str | None, table: Table) -> float:
 
 
 def _with_own_noise(
-    statement: Statement, table: Table, exact: np.ndarray, sheet: Sheet, rng: np.random.Generator
+    statement: Statement, table: Table, exact: np.ndarray, sheet: Draft, rng: np.random.Generator
 ) -> np.ndarray:
     noise = Noise.of(replace(statement, tables=(table,), held_out=()))
     if noise.size or sheet.sds is not None:
@@ -266,13 +273,9 @@ def _with_own_noise(
 
 
 def _standard_errors(table: Table, correlation: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Of unit variance, and autoregressive along each series."""
+    """Of unit variance, and autoregressive (AR(1)) along each series."""
     errors = rng.standard_normal(len(correlation))
-    for before, row in _successive(table) if correlation.any() else ():
-        errors[row] = correlation[row] * errors[before] + np.sqrt(1 - correlation[row] ** 2) * errors[row]
+    for rows in series(table) if correlation.any() else ():
+        for before, row in pairwise(rows.tolist()):
+            errors[row] = correlation[row] * errors[before] + np.sqrt(1 - correlation[row] ** 2) * errors[row]
     return errors
-
-
-def _successive(table: Table) -> Iterator[tuple[int, int]]:
-    for rows in series(table):
-        yield from zip(rows[:-1].tolist(), rows[1:].tolist(), strict=True)

@@ -23,6 +23,8 @@ from pdeinfer.symbolic.expression import Expression, Field, Function, Normal, Nu
 
 @dataclass(frozen=True, eq=False)
 class Truth:
+    """The true values of a problem's unknowns and fields."""
+
     problem: Problem
     settings: SimulateSettings
     rng: np.random.Generator
@@ -96,6 +98,7 @@ class Truth:
         return values
 
     def by_formula(self, expression: Expression, points: np.ndarray) -> np.ndarray:
+        """Return an expression at `points`, from the stated formulas alone."""
         expression = calculus.substitute(expression, self.formulas)
         binding = self.problem.statement.bind(points).with_parameters(self.scalars)
         try:
@@ -165,6 +168,7 @@ class Truth:
         return DefinitionKeys(value=str(value), unit=unit)
 
     def notes(self) -> list[str]:
+        """Return what the user should know about how the truth was made."""
         notes = [
             f"{name} = {value:g}, its prior's median: no true value is stated"
             for name, value in self.scalars.items()

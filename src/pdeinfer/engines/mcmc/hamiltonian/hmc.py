@@ -8,8 +8,7 @@ import numpy as np
 from pdeinfer.engines.execution.run import Draws, Run
 from pdeinfer.engines.mcmc import starts
 from pdeinfer.engines.mcmc.chains import Sampler, chain_count, run_chains
-from pdeinfer.engines.mcmc.hamiltonian import metric as metric_adaptation
-from pdeinfer.engines.mcmc.hamiltonian import network_tuning
+from pdeinfer.engines.mcmc.hamiltonian import metric as metric_adaptation, network_tuning
 from pdeinfer.engines.mcmc.hamiltonian.sampler import Hamiltonian
 from pdeinfer.engines.mcmc.hamiltonian.transitions import Tuning
 from pdeinfer.engines.mcmc.hamiltonian.transport import Transport, conditional

@@ -1,8 +1,9 @@
 """Plate boundaries as short straight steps, and the weak zones that they are grouped into."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
+from typing import Self
 
 import numpy as np
 
@@ -23,7 +24,23 @@ WALL_GAP = 2.0  # degrees; a plate that is longer against a wall is cut free of 
 
 
 @dataclass(frozen=True, eq=False)
-class Steps:
+class Rows:
+    """Arrays of one length, which are selected from and joined together."""
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        """Return the rows of all `parts`, one after another."""
+        return cls(*(np.concatenate([getattr(part, each.name) for part in parts]) for each in fields(cls)))
+
+    def __getitem__(self, rows: np.ndarray) -> Self:
+        return type(self)(*(getattr(self, each.name)[rows] for each in fields(self)))
+
+    def __len__(self) -> int:
+        return len(getattr(self, fields(self)[0].name))
+
+
+@dataclass(frozen=True, eq=False)
+class Steps(Rows):
     """One row a step. On a section, a step is the place where a boundary crosses it."""
 
     place: np.ndarray  # of the middle
@@ -35,25 +52,18 @@ class Steps:
     dip: np.ndarray  # degrees, and
     depth: np.ndarray  # km, of a slab that no grid describes
 
-    def __getitem__(self, rows: np.ndarray) -> "Steps":
-        return Steps(*(getattr(self, each.name)[rows] for each in fields(self)))
-
-    def __add__(self, other: "Steps") -> "Steps":
-        return Steps(*(np.concatenate([getattr(self, f.name), getattr(other, f.name)]) for f in fields(self)))
-
-    def __len__(self) -> int:
-        return len(self.kind)
-
 
 def step_on(
     section: Geometry, angle: float, kind: str, sense: int = 1, rate: float = 0, dip: float = 90, depth: float = 0
 ) -> Steps:
+    """Return one step at an angle along a section."""
     point = np.array([[angle]])
     rest = (0.0, kind, np.array(["", ""], "U8"), float(rate), float(dip), float(depth))
     return Steps(section.places(point), sense * section.directions(point)[0], *(np.array([each]) for each in rest))
 
 
 def read_steps(keys: SourceKeys, geometry: Geometry, files: Files) -> Steps:
+    """Read the table of plate boundaries; on a section, keep those that cross it."""
     numbers = dict.fromkeys(("lon1", "lat1", "lon2", "lat2"), "") | {"divergence": "mm/yr"}
     table = read_columns("boundaries", keys, numbers, ("left", "right", "subducting", "kind"), files)
     kinds, descending = np.char.lower(table["kind"]), np.char.lower(table["subducting"])
@@ -90,10 +100,10 @@ def _crossings(steps: Steps, first: np.ndarray, last: np.ndarray, section: Geome
 
 
 def with_free_ends(steps: Steps, section: Geometry) -> Steps:
-    """A plate that touched a wall could not move."""
+    """Add a weak zone at each wall, since a plate that touched one could not move."""
     for wall in (0.0, section.length) if section.has_walls else ():
         if not (np.abs(section.points(steps.place) - wall) < WALL_GAP).any():
-            steps += step_on(section, wall, "end")
+            steps = Steps.joined([steps, step_on(section, wall, "end")])
     return steps
 
 

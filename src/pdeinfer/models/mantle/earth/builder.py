@@ -24,6 +24,8 @@ _OWN = ("fields", "equations", "initial", "domain", "boundary", "inputs", "exper
 
 
 class MantleBuilder(Builder):
+    """Supplies the domain, fields, parameters and tables that [mantle] implies."""
+
     def build(self) -> Statement:
         problem = self.problem
         assert problem.mantle is not None
@@ -38,12 +40,8 @@ class MantleBuilder(Builder):
         if statement.functions:
             raise InputError(f"unknowns.{statement.functions[0].name}: a mantle problem has no unknown functions")
         own = [table.name for table in (*statement.tables, *statement.held_out)]
-        statement = replace(
-            statement,
-            integrals=tuple(names.integrals(self.earth)),
-            table_names=tuple(dict.fromkeys(own)),
-            own_equations=True,
-        )
+        integrals = tuple(names.integrals(self.earth))
+        statement = replace(statement, integrals=integrals, table_names=tuple(dict.fromkeys(own)), own_equations=True)
         return MantleStatement(**vars(statement), earth=replace(self.earth, parameters=self.parameters))
 
     def _stated_domain(self) -> Domain:
@@ -81,16 +79,11 @@ class MantleBuilder(Builder):
                 self.parameters[name] = self.scope.convert(term, parse_unit(default.unit))
                 _require_positive(name, statement)
         used = [*super()._used(statement), *self.parameters.values()]
-        leaves = calculus.leaves
-        seen = {leaf for each in (*used, *(q.expression for q in statement.defined)) for leaf in leaves(each)}
-        for section, own in (
-            ("unknowns", [each.name for each in statement.unknowns]),
-            ("constants", statement.constants),
-        ):
-            for name in own:
-                if Parameter(name) not in seen and not any(name in str(each) for each in self.problem.predict.values()):
-                    with at(section):
-                        raise no_such("parameter of the mantle", name, usual)
+        seen = set(calculus.nodes(*used, *(each.expression for each in statement.defined)))
+        for name in (*(each.name for each in statement.unknowns), *statement.constants):
+            if Parameter(name) not in seen and not any(name in str(each) for each in self.problem.predict.values()):
+                with at("constants" if name in statement.constants else "unknowns"):
+                    raise no_such("parameter of the mantle", name, usual)
         return used
 
 
@@ -99,9 +92,7 @@ def _require_positive(name: str, statement: Statement) -> None:
         raise InputError("must be positive")
     if name.startswith("w_") and not names.WEAKEST <= statement.constants.get(name, 1.0) <= 1:
         raise InputError(f"a weak factor lies between {names.WEAKEST:g} and 1")
-    for unknown in statement.unknowns:
-        normal = (
-            unknown.prior.family == "Normal" and unknown.prior.parameters["mean"] > 4 * unknown.prior.parameters["sd"]
-        )
-        if unknown.name == name and not is_positive(unknown.prior) and not normal:
+    for prior in (unknown.prior for unknown in statement.unknowns if unknown.name == name):
+        far_above = prior.family == "Normal" and prior.parameters["mean"] > 4 * prior.parameters["sd"]
+        if not is_positive(prior) and not far_above:
             raise InputError("its prior allows values below zero; use LogNormal or LogUniform")

@@ -2,8 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import reduce
-from operator import add
 
 import numpy as np
 
@@ -41,6 +39,8 @@ class Sizes:
 
 @dataclass(frozen=True, eq=False)
 class Earth:
+    """The data and sizes from which the structure of the mantle is made."""
+
     keys: MantleKeys
     geometry: Geometry
     sizes: Sizes
@@ -63,6 +63,7 @@ class MantleStatement(Statement):
 
 
 def earth_of(keys: MantleKeys, files: Files) -> Earth:
+    """Return the Earth that `keys` state, with its files read."""
     if keys.idealised is not None:
         for name in ("section", "boundaries", "age", "slabs", "plates", "sites"):
             if keys.slabs.file if name == "slabs" else getattr(keys, name):
@@ -77,7 +78,8 @@ def earth_of(keys: MantleKeys, files: Files) -> Earth:
         steps, age = read_steps(keys.boundaries, geometry, files), sources.read_ages(keys.age, files)
     if not len(steps):
         raise InputError("section: no plate boundary crosses it, so nothing in it could move")
-    steps, sizes = with_free_ends(steps, geometry), _sizes(keys, geometry)
+    steps = with_free_ends(steps, geometry)
+    sizes = _sizes(keys, geometry)
     each = geometry.dim == 2 if keys.weak.each_boundary is None else keys.weak.each_boundary
     zones = zones_of(steps, keys.zones, each, geometry)
     for name, region in keys.regions.items():
@@ -94,9 +96,7 @@ def earth_of(keys: MantleKeys, files: Files) -> Earth:
         age=age,
         slabs=sources.read_slabs(keys.slabs, files),
         tomography=sources.read_tomography(keys.tomography, files) if keys.tomography else None,
-        plates=Plates.read(keys.plates, geometry, keys.plates.least_width or 6 * sizes.width, files)
-        if keys.plates
-        else None,
+        plates=Plates.read(keys.plates, geometry, 6 * sizes.width, files) if keys.plates else None,
     )
 
 
@@ -129,11 +129,11 @@ def _idealised(keys: IdealisedKeys) -> tuple[Geometry, Steps, Grid]:
     steps = [step_on(section, angle, "ridge") for angle in keys.ridges]
     for number, trench in enumerate(keys.trenches, 1):
         sense = 1 if trench.dips == "forward" else -1
-        steps.append(step_on(section, trench.angle, "trench", sense, keys.rate, trench.dip, trench.depth))
+        steps.append(step_on(section, trench.angle, "trench", sense, keys.rate, dip=trench.dip, depth=trench.depth))
         steps[-1].plates[0, 0] = str(number) * (len(trenches) > 1)
     angles = np.linspace(-0.1, keys.length + 0.1, int(20 * keys.length))
     side, age = np.searchsorted(sorted(trenches), angles), np.full(len(angles), np.nan)
     for ridge in keys.ridges:
         reached = side == np.searchsorted(sorted(trenches), ridge)
         age[reached] = np.fmin(age, RADIUS * np.radians(np.abs(angles - ridge)) / keys.rate)[reached]
-    return section, reduce(add, steps), Grid(angles, np.array([-90.0, 90.0]), np.array([age, age]))
+    return section, Steps.joined(steps), Grid(angles, np.array([-90.0, 90.0]), np.array([age, age]))

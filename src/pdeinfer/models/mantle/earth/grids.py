@@ -44,9 +44,8 @@ class Grid:
         index = [np.interp(own, axis, np.arange(len(axis))) for own, axis in axes]
         values = map_coordinates(self.values, index, output=float, order=1, mode="nearest")
         step = self.lat[1] - self.lat[0]  # a grid of cell centres reaches half a cell further
-        return np.where(
-            (lon <= self.lon[-1]) & (lat >= self.lat[0] - step) & (lat <= self.lat[-1] + step), values, np.nan
-        )
+        inside = (lon <= self.lon[-1]) & (lat >= self.lat[0] - step) & (lat <= self.lat[-1] + step)
+        return np.where(inside, values, np.nan)
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,8 @@ PLATE_MOTION = "plate motion"  # the rows of `Plates.motions`; no expression can
 
 
 class Default(NamedTuple):
+    """What a parameter is unless the problem says otherwise."""
+
     unit: str
     stated: str | float  # a prior, or a known value
 
@@ -29,6 +31,8 @@ PARAMETERS = {
 
 
 class Reading(NamedTuple):
+    """A quantity that is read from the flow."""
+
     unit: str
     logarithmic: bool = False  # positive, and spread over decades
 
@@ -41,19 +45,20 @@ def parameters_of(earth: Earth) -> dict[str, Default]:
 
 
 def surface_fields(earth: Earth) -> dict[str, Reading]:
+    """Return the readings that vary over the surface."""
     velocity = dict.fromkeys(earth.geometry.components, Reading("mm/yr"))
-    return velocity | {"topography": Reading("km"), "strain_rate": Reading("1/s", True)}
+    return velocity | {"topography": Reading("km"), "strain_rate": Reading("1/s", logarithmic=True)}
 
 
 def integrals(earth: Earth) -> dict[str, Reading]:
-    """One number each."""
+    """Return the readings that are one number each: of a weak zone, or of a region."""
     each_zone = {
-        "shear": Reading("MPa", True),
+        "shear": Reading("MPa", logarithmic=True),
         "normal": Reading("MPa"),
-        "dissipation": Reading("W/m" if earth.geometry.dim == 2 else "W", True),
+        "dissipation": Reading("W/m" if earth.geometry.dim == 2 else "W", logarithmic=True),
     }
     zones = {f"{name}_{zone}": reading for zone in earth.zones for name, reading in each_zone.items()}
-    return zones | {f"viscosity_{region}": Reading("Pa*s", True) for region in earth.regions}
+    return zones | {f"viscosity_{region}": Reading("Pa*s", logarithmic=True) for region in earth.regions}
 
 
 def with_defaults(

@@ -8,7 +8,7 @@ import numpy as np
 
 from pdeinfer.errors import InputError
 from pdeinfer.models.mantle.earth.sources import read_columns
-from pdeinfer.models.mantle.earth.sphere import RADIUS, Geometry, even_places, inside, place_at, unit
+from pdeinfer.models.mantle.earth.sphere import RADIUS, Geometry, fibonacci_lattice, inside, place_at, unit
 from pdeinfer.problem.files import Files
 from pdeinfer.problem.messages import at, listing, no_such
 from pdeinfer.problem.settings.mantle import PlatesKeys
@@ -43,6 +43,7 @@ class Plates:
 
     @staticmethod
     def read(keys: PlatesKeys, geometry: Geometry, least_width: float, files: Files) -> "Plates":
+        """Read the poles and outlines. `least_width` holds unless the keys state one."""
         numbers = {"lon": "", "lat": ""}
         poles = read_columns("plates.poles", keys.poles, numbers | {"rate": "degree/Myr"}, ["plate"], files)
         names = poles["plate"].tolist()
@@ -68,7 +69,7 @@ class Plates:
                 with at(f"plates.{key}"):
                     raise no_such("plate", name, names)
         fixed = names.index(keys.fixed) if keys.fixed else None
-        return Plates(geometry, names, euler, covariance, rings, least_width, fixed)
+        return Plates(geometry, names, euler, covariance, rings, keys.least_width or least_width, fixed)
 
     def plate_at(self, places: np.ndarray) -> np.ndarray:
         """Its index; -1 where there is none."""
@@ -82,7 +83,7 @@ class Plates:
     def places(self) -> np.ndarray:
         """Samples of the surface, evenly spread."""
         if self.geometry.dim == 3:
-            return even_places(GLOBE_SAMPLES)
+            return fibonacci_lattice(GLOBE_SAMPLES)
         return self.geometry.places(np.arange(SECTION_SPACING / 2, self.geometry.length, SECTION_SPACING)[:, None])
 
     @cached_property

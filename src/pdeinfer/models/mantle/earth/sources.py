@@ -49,9 +49,8 @@ def read_columns(
             raise InputError("the table has no rows")
         arrays = {}
         for role, choices in headers.items():
-            column = columns.index(
-                next((each for each in choices if find(each, sheet.headers) is not None), choices[0])
-            )
+            present = (each for each in choices if find(each, sheet.headers) is not None)
+            column = columns.index(next(present, choices[0]))
             if role in labels:
                 arrays[role] = columns.labels(column)
                 continue

@@ -13,10 +13,12 @@ RADIUS, CORE_RADIUS, UPPER_MANTLE = 6371.0, 3480.0, 660.0  # km; the last is a d
 
 
 def unit(vectors: np.ndarray) -> np.ndarray:
+    """Return the vectors scaled to length 1."""
     return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-300)
 
 
 def place_at(lon: ArrayLike, lat: ArrayLike) -> np.ndarray:
+    """Return the unit vectors (..., 3) at these degrees."""
     east, north = np.broadcast_arrays(np.radians(lon), np.radians(lat))
     return np.stack([np.cos(north) * np.cos(east), np.cos(north) * np.sin(east), np.sin(north)], axis=-1)
 
@@ -28,12 +30,13 @@ def lon_lat(places: np.ndarray) -> np.ndarray:
 
 
 def moved(places: np.ndarray, directions: np.ndarray, km: ArrayLike) -> np.ndarray:
+    """Return the places so far along the great circles in `directions`."""
     angle = np.asarray(km)[..., None] / RADIUS
     return places * np.cos(angle) + directions * np.sin(angle)
 
 
-def even_places(count: int) -> np.ndarray:
-    """A Fibonacci lattice: each place stands for the same area."""
+def fibonacci_lattice(count: int) -> np.ndarray:
+    """Return places on the sphere that each stand for the same area."""
     index = np.arange(count) + 0.5
     return place_at(index * 180 * (3 - 5**0.5), np.degrees(np.arcsin(1 - 2 * index / count)))
 
@@ -62,6 +65,7 @@ class Geometry:
 
     @staticmethod
     def along(keys: SectionKeys) -> "Geometry":
+        """Return the section that `keys` state."""
         if (keys.pole is None) == (keys.towards is None):
             raise InputError("give either pole, or towards: a second place on the circle")
         start = place_at(*keys.start)
@@ -99,6 +103,7 @@ class Geometry:
         return place_at(points[:, 0], 0)[:, :2] @ self.basis if self.dim == 2 else place_at(*points.T)
 
     def points(self, places: np.ndarray) -> np.ndarray:
+        """Return the coordinates (count, axes) of `places`."""
         if self.dim == 3:
             return lon_lat(places)
         x, y = self.basis @ places.T
@@ -111,6 +116,7 @@ class Geometry:
         return np.array([place_at(points[:, 0] + 90, 0), place_at(points[:, 0], points[:, 1] + 90)])
 
     def within(self, keys: PatchKeys, places: np.ndarray) -> np.ndarray:
+        """Return which of `places` lie in a part of the surface."""
         lon, lat = lon_lat(places).T
         chosen = np.ones(len(places), bool)
         if keys.angle is not None:

@@ -10,7 +10,7 @@ from pdeinfer.models.mantle.earth.earth import Earth
 from pdeinfer.models.mantle.earth.names import PLATE_MOTION
 from pdeinfer.models.mantle.earth.plates import Plates
 from pdeinfer.models.mantle.earth.sources import read_columns
-from pdeinfer.models.mantle.earth.sphere import RADIUS, Geometry, even_places, place_at
+from pdeinfer.models.mantle.earth.sphere import RADIUS, Geometry, fibonacci_lattice, place_at
 from pdeinfer.problem.files import Files
 from pdeinfer.problem.language.scope import Scope
 from pdeinfer.problem.measurements import Held
@@ -28,6 +28,7 @@ SITE_REACH = 300.0  # km from a section
 
 
 def own_tables(earth: Earth, scope: Scope, files: Files) -> Iterator[Held]:
+    """Yield the tables of plate motions, of sites' velocities and of regions' viscosities."""
     for table, held in _tables(earth, scope, files):
         # Kept with the other records, where `with_values` and `holding_out` change them.
         records = files.once(f"data/{table.name}", {"value": table.value, "held": held}.copy)
@@ -60,7 +61,9 @@ def _plates(plates: Plates, keys: PlatesKeys, error: float | Distribution) -> He
         raise InputError(f"no plate in the model is as wide as least_width, {plates.least_width:g} km")
     value, sd = np.transpose([plates.measured(motion) for motion in motions])
     names, points = np.array([plates.names[m.plate] for m in motions]), np.array([m.point for m in motions])
-    table = Table("plates", VELOCITY, Field(PLATE_MOTION), points, value, "known", sd, names, unit="mm/yr")
+    table = Table(
+        "plates", VELOCITY, Field(PLATE_MOTION), points, value, noise="known", sd=sd, sensor=names, unit="mm/yr"
+    )
     return replace(table, errors=Errors(excess=error)), np.isin(names, keys.holdout)
 
 
@@ -75,17 +78,14 @@ def _sites(earth: Earth, keys: SitesKeys, error: float | Distribution, files: Fi
     points, sds = geometry.points(places), np.array([sites["sigma_e"], sites["sigma_n"]])
     near = RADIUS * np.linalg.norm(geometry.places(points) - places, axis=1) < SITE_REACH
     near &= points[:, 0] <= geometry.length
-    if not (sds > 0).all() or not near.any():
-        cause = (
-            "sigma_e and sigma_n must be positive" if near.any() else f"none is within {SITE_REACH:g} km of the section"
-        )
-        raise InputError(f"sites ({keys.file}): {cause}")
+    if not near.any():
+        raise InputError(f"sites ({keys.file}): none is within {SITE_REACH:g} km of the section")
+    if not (sds > 0).all():
+        raise InputError(f"sites ({keys.file}): sigma_e and sigma_n must be positive")
     for name, direction in zip(geometry.components, geometry.directions(points), strict=True):
         value, sd = np.vecdot(velocity, direction), np.linalg.norm(sds * np.vecdot(compass, direction), axis=0)
-        table = Table(
-            f"sites_{name}", VELOCITY, Field(name), points[near], value[near], "known", sd[near], unit="mm/yr"
-        )
-        table = replace(table, errors=Errors(excess=error))
+        table = Table(f"sites_{name}", VELOCITY, Field(name), points[near], value[near], noise="known", sd=sd[near])
+        table = replace(table, unit="mm/yr", errors=Errors(excess=error))
         yield table if keys.holdout else _in_patches(table, geometry, error), np.full(near.sum(), keys.holdout)
 
 
@@ -101,7 +101,7 @@ def with_model_error(table: Table, geometry: Geometry, held: np.ndarray) -> Tabl
 
 def _in_patches(table: Table, geometry: Geometry, error: float | Distribution) -> Table:
     """Neighbouring rows share part of their error, so that a dense network does not count as many independent ones."""
-    centres = even_places(int(4 * np.pi * (RADIUS / PATCH) ** 2))
+    centres = fibonacci_lattice(int(4 * np.pi * (RADIUS / PATCH) ** 2))
     patches = (geometry.places(table.points) @ centres.T).argmax(axis=1)
     sensor = np.char.add("patch ", patches.astype(str)) if table.sensor is None else table.sensor
     return replace(table, sensor=sensor, errors=replace(table.errors, offset=error))

@@ -1,7 +1,7 @@
-"""Slab tops and weak zones as sheets of small flat patches, and where a point lies relative to the nearest patch."""
+"""Slab tops and weak zones as surfaces of small flat patches, and where a point lies relative to the nearest patch."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ import numpy as np
 from scipy.ndimage import gaussian_filter1d
 from scipy.spatial import KDTree
 
-from pdeinfer.models.mantle.earth.boundaries import Steps
+from pdeinfer.models.mantle.earth.boundaries import Rows, Steps
 from pdeinfer.models.mantle.earth.earth import Earth
 from pdeinfer.models.mantle.earth.grids import Grid
 from pdeinfer.models.mantle.earth.sphere import RADIUS, moved, unit
@@ -23,13 +23,15 @@ FAN = 0.15  # neighbouring profiles drift apart by this share of their length
 
 
 class Nearest(NamedTuple):
+    """Where points lie, in km from the nearest patch."""
+
     patch: np.ndarray
     below: np.ndarray  # along the patch's normal
     beyond: np.ndarray  # within its plane, from its edge
 
 
 @dataclass(frozen=True, eq=False)
-class Sheet:
+class Surface(Rows):
     """One row a patch, in km and in the Earth's frame. A slab's normal points into it."""
 
     centre: np.ndarray
@@ -39,18 +41,12 @@ class Sheet:
     run: np.ndarray  # from the surface, along the dip
     step: np.ndarray  # of the plate boundary
 
-    @staticmethod
-    def joined(parts: Sequence["Sheet"]) -> "Sheet":
-        return Sheet(*(np.concatenate([getattr(part, each.name) for part in parts]) for each in fields(Sheet)))
-
-    def __getitem__(self, rows: np.ndarray) -> "Sheet":
-        return Sheet(*(getattr(self, each.name)[rows] for each in fields(self)))
-
     @property
     def depth(self) -> np.ndarray:
         return RADIUS - np.linalg.norm(self.centre, axis=1)
 
-    def lifted(self, km: float) -> "Sheet":
+    def lifted(self, km: float) -> "Surface":
+        """Return the surface moved against its normal."""
         return replace(self, centre=self.centre - km * self.normal)
 
     @cached_property
@@ -58,6 +54,7 @@ class Sheet:
         return KDTree(self.centre)
 
     def nearest(self, points: np.ndarray) -> Nearest:
+        """Locate `points` (count, 3) against the patches."""
         patch = self._tree.query(points)[1]
         offset, normal, down_dip = points - self.centre[patch], self.normal[patch], self.down_dip[patch]
         along = np.column_stack([np.vecdot(offset, down_dip), np.vecdot(offset, np.cross(normal, down_dip))])
@@ -65,7 +62,7 @@ class Sheet:
         return Nearest(patch, np.vecdot(offset, normal), beyond)
 
 
-def slab_tops(earth: Earth) -> Sheet | None:
+def slab_tops(earth: Earth) -> Surface | None:
     """A profile down the dip from each step of a trench."""
     steps, spacing = earth.steps, _spacing(earth)
     rows = np.flatnonzero(steps.kind == "trench")
@@ -80,10 +77,10 @@ def slab_tops(earth: Earth) -> Sheet | None:
         if profile[-1, 1] < SHORTEST:
             profile = _bending(steps.dip[row], steps.depth[row])
         parts.append(_strip(steps, row, direction, profile, spacing))
-    return Sheet.joined(parts)
+    return Surface.joined(parts)
 
 
-def upright(earth: Earth, depths: np.ndarray) -> list[Sheet]:
+def upright(earth: Earth, depths: np.ndarray) -> list[Surface]:
     """Beneath every step that is not a trench's, to its own depth."""
     steps, spacing = earth.steps, _spacing(earth)
     return [
@@ -135,7 +132,7 @@ def _bending(dip: float, bottom: float) -> np.ndarray:
     return profile[profile[:, 1] <= max(bottom, NEAR_TRENCH)]
 
 
-def _strip(steps: Steps, row: int, across: np.ndarray, profile: np.ndarray, spacing: float) -> Sheet:
+def _strip(steps: Steps, row: int, across: np.ndarray, profile: np.ndarray, spacing: float) -> Surface:
     lengths = np.append(0, np.cumsum(np.linalg.norm(np.diff(profile, axis=0), axis=1)))
     run = np.linspace(0, lengths[-1], max(int(lengths[-1] / spacing) + 1, 2))
     ahead, depth = (np.interp(run, lengths, each) for each in profile.T)
@@ -145,7 +142,7 @@ def _strip(steps: Steps, row: int, across: np.ndarray, profile: np.ndarray, spac
     down_dip = unit(np.gradient(centre, axis=0))
     normal = np.cross(np.cross(steps.place[row], across), down_dip)
     reach = np.column_stack([np.full(len(run), run[1]), 0.6 * steps.length[row] + FAN * ahead])
-    return Sheet(centre, normal, down_dip, reach, run, np.full(len(run), row))
+    return Surface(centre, normal, down_dip, reach, run, np.full(len(run), row))
 
 
 def _smoothed(values: np.ndarray, width: float) -> np.ndarray:
