@@ -35,7 +35,7 @@ _HOMES = {
     "load": "problem_file",
     "load_result": "results.result",
     "posterior_of": "inference",
-    "simulate": "studies.simulation",
+    "simulate": "studies.simulation.simulate",
     "taylor_test": "posterior.taylor",
 }
 

@@ -139,3 +139,11 @@ def test_measurements_are_never_overwritten(tmp_path):
 def test_bad_input_is_refused_by_name(problem, truth, message):
     with pytest.raises(InputError, match=message):
         simulate(problem, truth)
+
+
+def test_a_table_with_a_layout_needs_no_file_beside_one_whose_rows_are_copied():
+    measured = {"name": "old", "table": {"x": [0.1, 0.9], "t": [60, 0], "u": [0, 0]}, "units": {"x": "m", "t": "s"}}
+    measured |= {"units": measured["units"] | {"value": "m"}, "noise": "1e-9 m"}
+    made = simulate(wave(data=[measured, {"file": "u.csv", "observe": "u"}]))
+    old, new = made.problem.statement.tables
+    assert old.value == pytest.approx([60.2, 1.8]) and new.value == pytest.approx(new.points @ [2, 1])

@@ -46,7 +46,7 @@ def test_a_server_gets_scalars_and_then_each_function_with_its_first_coordinate_
     plan = Plan(
         pdeinfer.Problem(domain={"x": [0, 1], "y": [0, 2]}, unknowns=unknowns, data=data, model=print).statement
     )
-    latent = np.random.default_rng(0).standard_normal(plan.size)
+    latent = np.random.default_rng(0).standard_normal(plan.prior.size)
     (parameters,) = plan.arguments(latent, plan.fitted)
     lattice = parameters["m"](np.linspace(0, 1, 11), np.linspace(0, 2, 9)[:, None])
     assert plan.joined(parameters) == pytest.approx([latent[0], *lattice.ravel(), *latent[-2:]])

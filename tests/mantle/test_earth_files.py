@@ -5,11 +5,11 @@ import pandas as pd
 import pytest
 import xarray as xr
 from hypothesis import given, strategies as st
-from pdeinfer.models.mantle.sheets import slab_tops
 
 import pdeinfer
 from pdeinfer.errors import InputError
 from pdeinfer.models.mantle.earth import sphere
+from pdeinfer.models.mantle.surfaces import slab_tops
 
 PLACES = sphere.fibonacci_lattice(300)
 

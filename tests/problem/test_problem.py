@@ -245,3 +245,10 @@ def test_the_reference_cases_load(shared):
     }
     assert rows["poisson-inverse-0.1"] == [32, 8] and rows["oude-korendijk"] == [69] and rows["scratch-assay"] == [190]
     assert rows["sand-column"] == [(pd.read_csv(shared / "data/measured/sand_column.csv").depth_cm == 11).sum()]
+
+
+def test_another_model_that_infers_its_scales_gets_their_factors():
+    problem = Problem(fields=["u"], domain={"x": [0, 1]})
+    assert not problem.statement.unknowns
+    changed = problem.replace(model={"kind": "kernel", "infer": ["length"]})
+    assert [unknown.name for unknown in changed.statement.unknowns] == ["length_factor_x"]

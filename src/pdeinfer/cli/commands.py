@@ -7,11 +7,14 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+import pdeinfer
 from pdeinfer.cli import options
 from pdeinfer.cli.console import console, processes, progress_bar, say, say_kept, show_table
 from pdeinfer.cli.options import ExitStatus, assignments, verdict
 from pdeinfer.errors import InferenceError, InputError
 from pdeinfer.interrupts import finishing
+from pdeinfer.problem import messages
+from pdeinfer.results import summary
 from pdeinfer.results.store.folder import check_writable
 
 CHECKPOINT = "pdeinfer.checkpoint"
@@ -19,13 +22,11 @@ CHECKPOINT = "pdeinfer.checkpoint"
 
 def checked(file: Path, data_dir: Path | None) -> Any:
     """The problem, with all its input read, so that a fault in it shows before JAX is even imported."""
-    from pdeinfer.problem.messages import at
     from pdeinfer.problem.questions import queries_of
-    from pdeinfer.problem_file import load
 
-    problem = load(file, data_dir)
+    problem = pdeinfer.load(file, data_dir)
     problem.statement  # noqa: B018
-    with at(str(file)):
+    with messages.at(str(file)):
         queries_of(problem)
     return problem
 
@@ -47,10 +48,8 @@ def run(
     problem = checked(file, data_dir)
     check_writable(out)
     with progress_bar(quiet) as progress, processes(workers) as executor:
-        from pdeinfer.inference import infer
-
         settings: dict[str, Any] = {"model": model, "engine": engine, "seed": seed, "ess": ess, "max_time": max_time}
-        result = infer(
+        result = pdeinfer.infer(
             problem, progress=progress, executor=executor, checkpoint=out / CHECKPOINT, restart=not resume, **settings
         )
         with finishing():
@@ -100,14 +99,10 @@ def simulate(
     quiet: options.Quiet = False,
 ) -> ExitStatus:
     """Solve for stated true values, and make synthetic data."""
-    from pdeinfer.problem_file import load
-
-    problem, truth = load(file, data_dir), assignments(true)
+    problem, truth = pdeinfer.load(file, data_dir), assignments(true)
     check_writable(out)
     with progress_bar(quiet) as progress:
-        from pdeinfer.studies import simulation
-
-        made = simulation.simulate(problem, truth, seed=seed, noise=noise, progress=progress)
+        made = pdeinfer.simulate(problem, truth, seed=seed, noise=noise, progress=progress)
         written = made.save(out)
     show_table([["unknown", "true value"], *([name, f"{value:g}"] for name, value in made.truth.items())])
     for note in ("", *made.notes):
@@ -137,22 +132,18 @@ def predict(
     as_json: Annotated[bool, Option("--json", help="Print JSON in place of a table.")] = False,
 ) -> ExitStatus:
     """Predict from a saved result, without sampling again."""
-    from pdeinfer.problem.messages import no_such
     from pdeinfer.problem.settings.predict import REDUCTIONS
-    from pdeinfer.problem_file import load
-    from pdeinfer.results import summary
-    from pdeinfer.results.result import load_result
 
     keys = {"at": assignments(at, lists=True), "over": assignments(over, lists=True), "on": on, "unit": unit}
     keys = {key: value for key, value in (keys | {"above": above, "below": below}).items() if value}
     if take not in REDUCTIONS:
-        raise no_such("way to take it", take, REDUCTIONS)
+        raise messages.no_such("way to take it", take, REDUCTIONS)
     if (expression and file) or (not expression and (keys or take != "value")):
         raise InputError(
             "--at, --take, --over, --on, --above, --below and --unit go with an expression, and --file without"
         )
-    questions = {"answer": {take: expression, **keys}} if expression else load(file).predict if file else None
-    saved = load_result(result)
+    questions = {"answer": {take: expression, **keys}} if expression else pdeinfer.load(file).predict if file else None
+    saved = pdeinfer.load_result(result)
     answers = saved.ask(questions, constants=assignments(constants), draws=draws)
     record = saved.to_dict()
     if as_json:
@@ -175,13 +166,11 @@ def examples(
     out: Annotated[Path | None, Option(metavar="DIR", help="The same as the argument DIR.")] = None,
 ) -> ExitStatus:
     """List the examples, or copy one out of the package."""
-    from pdeinfer.examples import copy_example, list_examples
-
     if name is None:
-        show_table([["example", "title"], *map(list, list_examples().items())])
+        show_table([["example", "title"], *map(list, pdeinfer.list_examples().items())])
         say("\nto copy one: pdeinfer examples NAME [DIR]")
     else:
-        say(f"copied; its problem file is {copy_example(name, folder or out)}")
+        say(f"copied; its problem file is {pdeinfer.copy_example(name, folder or out)}")
     return ExitStatus.OK
 
 

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+import pdeinfer
 from pdeinfer.cli import options
 from pdeinfer.cli.commands import checked
 from pdeinfer.cli.console import processes, progress_bar, say, say_kept, show_frame
@@ -37,10 +38,8 @@ def cross_validate(
         for kind in list[str | None](names_in(model)) or [None]
     }
     with progress_bar(quiet) as progress, processes(workers) as executor:
-        from pdeinfer.studies import cross_validation
-
         settings = {"engine": engine, "seed": seed, "ess": ess, "max_time": max_time, "executor": executor}
-        scored = cross_validation.cross_validate(candidates, folds=folds, by=by, progress=progress, **settings)
+        scored = pdeinfer.cross_validate(candidates, folds=folds, by=by, progress=progress, **settings)
     show_frame(scored.folds.drop(columns=["error_ratio"]))
     show_frame(scored.summary().reset_index())
     say("\nA higher log score is better; a candidate less than two errors behind is not told apart from the best.")
@@ -64,10 +63,8 @@ def compare(
     problem = checked(file, data_dir)
     check_writable(out)
     with progress_bar(quiet) as progress, processes(workers) as executor:
-        from pdeinfer.studies import comparison
-
         settings = {"seed": seed, "ess": ess, "max_time": max_time, "executor": executor}
-        compared = comparison.compare(
+        compared = pdeinfer.compare(
             problem, models=names_in(model), engines=names_in(engine), progress=progress, **settings
         )
         with finishing():
@@ -102,10 +99,8 @@ def calibrate(
     problem = checked(file, data_dir)
     check_writable(out)
     with progress_bar(quiet) as progress, processes(workers) as executor:
-        from pdeinfer.studies import calibration
-
         settings: dict[str, Any] = {"model": model, "engine": engine, "seed": seed, "ess": ess, "max_time": max_time}
-        found = calibration.calibrate(problem, count=count, progress=progress, executor=executor, **settings)
+        found = pdeinfer.calibrate(problem, count=count, progress=progress, executor=executor, **settings)
         with finishing():
             kept = found.save(out)
     say(f"calibrated: {answer(found.calibrated)}")

@@ -86,27 +86,19 @@ def _obstacle(kind: str, statement: Statement) -> str | None:
 
 def builder(kind: str) -> ModelFactory:
     """Return the module that builds and restores this kind of model."""
+    module: ModelFactory
     match kind:
         case "elements":
-            from pdeinfer.models import elements
-
-            return elements
+            from pdeinfer.models import elements as module
         case "kernel":
-            from pdeinfer.models.collocation.kernel import choice as kernel
-
-            return kernel
+            from pdeinfer.models.collocation.kernel import choice as module
         case "network":
-            from pdeinfer.models.collocation.network import choice as network
-
-            return network
+            from pdeinfer.models.collocation.network import choice as module
         case "external":
-            from pdeinfer.models.external import choice as external
-
-            return external
+            from pdeinfer.models.external import choice as module
         case _:
-            from pdeinfer.models.mantle import choice as mantle
-
-            return mantle
+            from pdeinfer.models.mantle import choice as module
+    return module
 
 
 def plots(kind: str, state: Mapping[str, np.ndarray]) -> dict[str, Callable[[], "Plot"]]:

@@ -18,7 +18,6 @@ from pdeinfer.problem.language.tensors import NeedsSide, Tensor, tensor
 from pdeinfer.problem.language.terms import Term
 from pdeinfer.problem.messages import at, listing, no_such
 from pdeinfer.problem.noise import noise_unknowns
-from pdeinfer.problem.prior_factors import prior_factors
 from pdeinfer.problem.schema import ProblemKeys
 from pdeinfer.problem.statement import Domain, Equation, Input, Quantity, Statement, Table, Unknown
 from pdeinfer.problem.tables.records import Request, read_records
@@ -97,7 +96,7 @@ class Builder:
         return replace(statement, column_units=column_units, notes=(*self.notes, *self._unused(statement)))
 
     def _prior_factors(self, fields: tuple[Quantity, ...], has_equations: bool) -> list[Unknown]:
-        self.factors = prior_factors(self.problem.model.infer, fields, self.scope.domain)
+        self.factors = priors.prior_factors(self.problem.model.infer, fields, self.scope.domain)
         with at("model.infer"):
             if self.factors and has_equations:
                 raise InputError("only the network and kernel models infer their scales, and not under exact equations")

@@ -1,7 +1,7 @@
 """Priors from their text, such as LogNormal(median=30, factor=10)."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -12,7 +12,7 @@ from pdeinfer.problem import limits
 from pdeinfer.problem.language.scope import Scope
 from pdeinfer.problem.language.syntax import Node, parse
 from pdeinfer.problem.messages import at, listing, no_such, shorten
-from pdeinfer.problem.statement import Axis, Distribution
+from pdeinfer.problem.statement import Axis, Distribution, Domain, Quantity, Unknown
 from pdeinfer.problem.units import PURE, Unit, parse_unit
 
 # The parameters of each family, in the order in which they may be given without names.
@@ -36,6 +36,7 @@ FUNCTION_FAMILIES = ("Matern", "Cells")
 _LEVELS = ("mean", "location", "low", "high", "median")
 _SPREADS = ("sd", "scale")
 _POSITIVE = (*_SPREADS, "sigma", "shape", "rate", "alpha", "beta", "dof", "median", "nu", "length")
+AMPLITUDE_SD, LENGTH_SD = math.log(4), math.log(2)  # of the logarithms of `prior_factors`
 
 
 def family_of(text: str) -> str:
@@ -249,3 +250,14 @@ def distribution(prior: Distribution) -> Any:
         "Cauchy": lambda: stats.cauchy(p["location"], p["scale"]),
         "HalfCauchy": lambda: stats.halfcauchy(scale=p["scale"]),
     }[prior.family]()
+
+
+def prior_factors(inferred: Collection[str], fields: Sequence[Quantity], domain: Domain) -> list[Unknown]:
+    """Return the hyperparameters of `model.infer`: a factor on each field's amplitude, then on each axis's length."""
+    names = [field.name.replace("[", "_").removesuffix("]") for field in fields]
+    return [
+        Unknown(f"{scale}_factor_{name}", log_normal(1, math.exp(sd)))
+        for scale, sd, own in (("amplitude", AMPLITUDE_SD, names), ("length", LENGTH_SD, domain.names))
+        for name in own
+        if scale in inferred
+    ]

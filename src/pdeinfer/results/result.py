@@ -264,9 +264,7 @@ def load_result(path: str | os.PathLike[str], function: Callable[..., Any] | Non
             raise InputError(f"{file} has format {tree.attrs['format']}, which needs a later release of pdeinfer")
         result = Result(tree.load())
     if function is not None:
-        result.problem = result.problem.replace(
-            model=dict(result.problem.model) | {"kind": "external", "function": function}
-        )
+        result.problem = result.problem.replace(model=dict(result.problem.model) | {"kind": function})
     return result
 
 

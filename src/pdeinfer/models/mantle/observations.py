@@ -62,9 +62,8 @@ def _compression(normal: np.ndarray, at: State) -> Pointwise:
 
 def _shear(normal: np.ndarray, at: State) -> Pointwise:
     traction = np.einsum("pab,pb->pa", at.strain, normal)
-    by_strain = at.viscosity[:, None, None] * _symmetric(
-        unit(traction - np.vecdot(traction, normal)[:, None] * normal), normal
-    )
+    slip = unit(traction - np.vecdot(traction, normal)[:, None] * normal)
+    by_strain = at.viscosity[:, None, None] * _symmetric(slip, normal)
     value = np.einsum("pab,pab->p", by_strain, at.strain)
     return Pointwise(value, by_strain, value)
 

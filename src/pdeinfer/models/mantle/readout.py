@@ -1,14 +1,13 @@
 """From latents to the flow's parameters, and from its readings to any expression that a user asks for."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 from scipy import sparse
 
 from pdeinfer.models.mantle.earth.earth import MantleStatement
 from pdeinfer.models.mantle.layout import ReadingLayout
-from pdeinfer.posterior.model import Array, Constants, Observable
+from pdeinfer.posterior.model import Constants, Observable
 from pdeinfer.posterior.prior.prior import Prior
 from pdeinfer.problem.statement import Statement
 from pdeinfer.symbolic import calculus
@@ -61,19 +60,19 @@ class Readout:
                     self._slices[-1][leaf] = slice(count, count := count + len(observable.points))
         self.picking = sparse.vstack(blocks, format="csr").T
 
-    def rows(self, latents: Array, picked: Array, xp: Any = np) -> Array:
+    def rows(self, latents: np.ndarray, picked: np.ndarray) -> np.ndarray:
         """Return the observables' values (count, rows), from what is picked (count, picks)."""
         values = [
-            xp.broadcast_to(binding.evaluate(observable.expression, xp), (len(latents), len(observable.points)))
-            for observable, _, binding in self._bound(latents, picked, xp)
+            np.broadcast_to(binding.evaluate(observable.expression), (len(latents), len(observable.points)))
+            for observable, _, binding in self._bound(latents, picked)
         ]
-        return xp.hstack([xp.empty((len(latents), 0)), *values])
+        return np.hstack([np.empty((len(latents), 0)), *values])
 
     def partials(self, latent: np.ndarray, picked: np.ndarray) -> tuple[np.ndarray, sparse.csr_array]:
         """Return the rows' partial derivatives by the latents (latent, rows), and by what is picked (picks, rows)."""
         by_unknowns, first = [np.zeros((0, len(latent)))], 0
         entries, rows = np.zeros(len(picked)), np.zeros(len(picked), int)  # each pick enters one row
-        for (expression, points, _), slices, binding in self._bound(latent, picked, np):
+        for (expression, points, _), slices, binding in self._bound(latent, picked):
             by_unknowns.append(self.symbols.by_unknowns(expression, binding, len(points)))
             for leaf, part in slices.items():
                 inner = binding(leaf) if self.layout.is_logarithmic(leaf.name) else 1.0
@@ -84,13 +83,13 @@ class Readout:
         return self.symbols.prior.vjp(latent, np.vstack(by_unknowns)).T, by_picks
 
     def _bound(
-        self, latents: Array, picked: Array, xp: Any
+        self, latents: np.ndarray, picked: np.ndarray
     ) -> Iterator[tuple[Observable, dict[Field, slice], Binding]]:
         parameters = self.symbols.prior(latents)
         for observable, slices in zip(self.observables, self._slices, strict=True):
             fields = {leaf: picked[..., part] for leaf, part in slices.items()}
             for leaf in slices:
                 if self.layout.is_logarithmic(leaf.name):
-                    fields[leaf] = xp.exp(fields[leaf].clip(max=_LARGEST_LOGARITHM))
+                    fields[leaf] = np.exp(fields[leaf].clip(max=_LARGEST_LOGARITHM))
             binding = self.symbols.statement.bind(observable.points)
             yield observable, slices, binding.with_parameters(parameters).with_symbols(fields)

@@ -10,6 +10,8 @@ type Count = Annotated[int, Field(gt=0, le=1_000_000)]
 
 
 class ElementsSettings(Section):
+    """How fine the elements are. Whatever is left out is found by refinement."""
+
     order: int | None = Field(None, ge=1, le=8)  # of the polynomials in each cell
     cells: Count | list[Count] | None = None  # along each space axis of a box
     steps: Count | None = None  # equal time steps

@@ -11,6 +11,8 @@ REDUCTIONS = ("value", "integral", "mean", "max", "min")
 
 
 class Question(Section):
+    """An expression, and where and how to take it."""
+
     value: str | None = None
     integral: str | None = None
     mean: str | None = None

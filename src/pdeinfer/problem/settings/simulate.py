@@ -46,6 +46,8 @@ class Layout(Section):
 
 
 class SimulateSettings(Section):
+    """The true values, and the layouts of the tables."""
+
     seed: int = Field(default=0, ge=0)
     refine: int = Field(default=0, ge=0, le=3)  # times that a mantle's cells are halved
     truth: dict[str, Amount] = Field(default_factory=dict)

@@ -26,7 +26,7 @@ from pdeinfer.posterior.model import (
 from pdeinfer.posterior.prior.prior import Prior
 from pdeinfer.posterior.prior.transforms import namespace
 from pdeinfer.posterior.pytree import PyTree, traced_jvp, traced_vjp
-from pdeinfer.problem.prior_factors import AMPLITUDE_SD, LENGTH_SD
+from pdeinfer.problem.priors import AMPLITUDE_SD, LENGTH_SD
 from pdeinfer.problem.settings import ModelSettings
 from pdeinfer.problem.statement import Statement
 

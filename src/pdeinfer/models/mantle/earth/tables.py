@@ -61,10 +61,8 @@ def _plates(plates: Plates, keys: PlatesKeys, error: float | Distribution) -> He
         raise InputError(f"no plate in the model is as wide as least_width, {plates.least_width:g} km")
     value, sd = np.transpose([plates.measured(motion) for motion in motions])
     names, points = np.array([plates.names[m.plate] for m in motions]), np.array([m.point for m in motions])
-    table = Table(
-        "plates", VELOCITY, Field(PLATE_MOTION), points, value, noise="known", sd=sd, sensor=names, unit="mm/yr"
-    )
-    return replace(table, errors=Errors(excess=error)), np.isin(names, keys.holdout)
+    table = Table("plates", VELOCITY, Field(PLATE_MOTION), points, value, noise="known", sd=sd, sensor=names)
+    return replace(table, unit="mm/yr", errors=Errors(excess=error)), np.isin(names, keys.holdout)
 
 
 def _sites(earth: Earth, keys: SitesKeys, error: float | Distribution, files: Files) -> Iterator[Held]:
