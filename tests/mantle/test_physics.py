@@ -57,7 +57,7 @@ def test_a_uniform_mantle_flows_as_the_exact_solution_does_in_physical_units(on_
     pattern = (1 - depth / 6371)[:, None, None] ** 2 * np.cos(np.radians(2 * lon)) * np.ones((3, 1))
     xr.DataArray(pattern, {"depth": depth, "lat": lat, "lon": lon}, name="dlnvs").to_netcdf(tmp_path / "deep.nc")
     xr.DataArray(np.full((3, 720), 60.0), {"lat": lat, "lon": lon}, name="age").to_netcdf(tmp_path / "age.nc")
-    keys = {"tomography": {"file": str(tmp_path / "deep.nc"), "below": 0}, "age": str(tmp_path / "age.nc")}
+    keys = {"tomography": {"file": str(tmp_path / "deep.nc"), "unit": "%", "below": 0}, "age": str(tmp_path / "age.nc")}
     keys |= {"weak": {"width": 400, "core": 200, "each_boundary": False}, "mesh": {"finest": 180, "plates": 180}}
     uniform = dict.fromkeys(("w_ridges", "w_trenches", "w_faults", "n"), 1) | {"tau_yield": 1e6}
     uniform |= dict.fromkeys(("E", "E_lower", "slab_buoyancy"), 1e-9) | {"mu_upper": 1e22, "mu_lower": 1e22}

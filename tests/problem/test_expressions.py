@@ -112,7 +112,7 @@ def test_shared_subtrees_cost_nothing():
 
 def test_point_sources():
     def source(text):
-        problem = BOX.replace(equations=[f"lap(u) = {text}"])
+        problem = BOX.replace(equations=[f"lap(u) = {text}"], constants=BOX.constants | {"E": 0.5})
         return problem.statement.equations[0].right
 
     assert source("delta(x - 0.2, E - y)") == Call("delta", (Number(0.2), Parameter("E")))
