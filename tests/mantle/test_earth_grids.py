@@ -89,7 +89,7 @@ def test_no_unit_is_guessed_and_no_model_is_stretched(read, scale, attrs, keys, 
 
 def test_a_shallow_model_is_used_only_where_asked(read):
     earth = read("tomography", ANOMALY, {"units": "%"}, ("depth", DEPTH / 4, {}), below=200, above=700)
-    deep = Structure(earth).cold(np.outer(6371 - np.array([100, 500, 900]), [0, 1, 0])).deep
+    deep = Structure(earth).deficit(np.outer(6371 - np.array([100, 500, 900]), [0, 1, 0])).deep
     assert deep[0] == deep[2] == 0 < deep[1]
 
 
