@@ -99,4 +99,4 @@ class Landscape:
             poor = norm > self.signal / 2 or (excess_misfit(self.posterior.statement.tables, predicted) or 0) > 2
         else:
             poor = norm > 1.2 * np.sqrt(rows) + 2.5
-        return int(poor) * (2 if norm > 0.15 * self.signal else 1)
+        return int(poor) * (2 if norm > 0.4 * self.signal else 1)

@@ -175,7 +175,7 @@ class Modes:
             return
         if 0 < (scalars := posterior.unknowns.size) <= MOST_SCANNED:
             held = self.best.latent[scalars : posterior.model.size]
-            others = Scan(Landscape(posterior.rough, self.run, held)).heaviest()[:count]
+            others = Scan(Landscape(posterior.rough, self.run, held), effort=0.25).heaviest()[:count]
             self._descend_from([np.append(basin.point, held) for basin in others if not self._is_known(basin.point)])
         for batch in range(1, _MOST_BATCHES + 1):
             new = self._descend_from(self._prior_draws(batch - 1))

@@ -155,7 +155,7 @@ class Scan:
         if explored and max(map(min, found), default=0) + _QUIET_ROUNDS < self.rounds:
             return True
         needed = 2 if explored and len(found) == 1 else 3
-        return min(map(len, found), default=self.rounds) >= needed and (explored or doubt < 2)
+        return min(map(len, found), default=self.rounds) >= needed and (explored or not doubt)
 
     def _round(self, count: int) -> None:
         landscape, size = self.landscape, self.landscape.size
