@@ -106,9 +106,10 @@ def fit(problem: Problem, kind: str, run: "Run") -> "Fitted":
     def sample(posterior: "Posterior", engine: str) -> "Fitted":
         return verified_draws(posterior, _engine(engine), problem.engine, run, stop)
 
-    with blas.with_spare_cores() if kind in big_data.BASIS_MODELS else nullcontext():
+    traits = registry.common_traits(kind)
+    with blas.with_spare_cores() if traits.cost_per_row else nullcontext():
         try:
-            return big_data.fit(problem.statement, kind, problem.engine.kind, run, build, sample)
+            return big_data.fit(problem.statement, traits, problem.engine.kind, run, build, sample)
         except (Halt, BrokenExecutor) as error:
             raise Disconnected("the executor broke down: " * isinstance(error, BrokenExecutor) + str(error)) from error
 

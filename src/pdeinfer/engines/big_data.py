@@ -10,13 +10,11 @@ from pdeinfer.engines.execution.run import Fitted, Run
 from pdeinfer.engines.surrogates.check import verified
 from pdeinfer.errors import InputError
 from pdeinfer.posterior.likelihood import compression
-from pdeinfer.posterior.model import Observing, observables_of
+from pdeinfer.posterior.model import Cost, Observing, Traits, observables_of
 from pdeinfer.posterior.posterior import Posterior
 from pdeinfer.posterior.refinement import refine
 from pdeinfer.problem.statement import Statement
 
-BASIS_MODELS = ("kernel", "network")  # hold a row of numbers for every datum
-_COMPRESSING = (*BASIS_MODELS, "elements")  # read their fields at any point, at little cost
 _MOST_CORRELATED = 200_000  # rows of a table in a basis model
 _FINEST = 4  # times the usual number of boxes
 _CHECKED_DRAWS = 16
@@ -27,11 +25,11 @@ type Build = Callable[[Statement], Posterior]
 type Sample = Callable[[Posterior, str], Fitted]  # by an engine of this kind
 
 
-def fit(statement: Statement, model: str, engine: str, run: Run, build: Build, sample: Sample) -> Fitted:
+def fit(statement: Statement, traits: Traits, engine: str, run: Run, build: Build, sample: Sample) -> Fitted:
     """Return the draws for `statement`, by the cheapest treatment of its long tables that holds."""
     long = [table for table in statement.tables if compression.is_long(table)]
-    divisible = model in BASIS_MODELS
-    if long and model in _COMPRESSING and engine != "sgmcmc" and all(map(compression.is_compressible, long)):
+    divisible = traits.cost_per_row
+    if long and traits.cost < Cost.CALL and engine != "sgmcmc" and all(map(compression.is_compressible, long)):
         fitted = refine(_Compressed(statement, engine, run, build, sample), lambda: run.out_of_time).fitted
         if fitted.checks[-1].passed or engine != "auto" or fitted.draws.interrupted or run.out_of_time:
             return fitted
@@ -41,8 +39,9 @@ def fit(statement: Statement, model: str, engine: str, run: Run, build: Build, s
     for table in long if divisible else ():
         if len(table.value) > _MOST_CORRELATED:
             raise InputError(
-                f"data {table.name}: the {model} model takes {len(table.value):,} rows with {table.noise} noise only "
-                'by engine = "sgmcmc", and only if their errors are independent; state an sd, or noise = "independent"'
+                f"data {table.name}: the {traits.name} model takes {len(table.value):,} rows with {table.noise} "
+                'noise only by engine = "sgmcmc", and only if their errors are independent; state an sd, or '
+                'noise = "independent"'
             )
     return sample(build(statement), engine)
 

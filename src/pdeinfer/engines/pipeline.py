@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 
+from pdeinfer.engines.acceleration import choice as surrogates
 from pdeinfer.engines.execution.resume import keeping_solves, resumed
 from pdeinfer.engines.execution.run import Draws, Fitted, Run
 from pdeinfer.engines.optimise.pilot import needs_pilot, with_final_noise
@@ -13,7 +14,6 @@ from pdeinfer.engines.optimise.search import searched
 from pdeinfer.engines.refinement.at_draws import AtDraws
 from pdeinfer.engines.refinement.at_mode import AtMode, fitted
 from pdeinfer.engines.registry import Engine
-from pdeinfer.engines.surrogates import choice as surrogates
 from pdeinfer.errors import InputError
 from pdeinfer.posterior.linearised import with_derivatives
 from pdeinfer.posterior.model import Cost
@@ -56,7 +56,7 @@ def verified_draws(
 
     def sample(resolution: AtMode) -> Fitted:
         if traits.cost == Cost.SECONDS:
-            from pdeinfer.engines.surrogates.emulation import emulated
+            from pdeinfer.engines.acceleration.emulation import emulated
 
             return emulated(resolution, draw, run)
         fit = resolution.fit

@@ -15,6 +15,7 @@ from pdeinfer.progress import Progress
 if TYPE_CHECKING:
     from pdeinfer.figures import Plot
     from pdeinfer.posterior.likelihood.noise import Noise
+    from pdeinfer.posterior.model import Traits
 
 _PREFERRED = ("elements", "kernel", "network")
 
@@ -82,6 +83,14 @@ def _obstacle(kind: str, statement: Statement) -> str | None:
         case _:
             return "the problem has no [mantle] section"
     return find(statement)
+
+
+def common_traits(kind: str) -> "Traits":
+    """Return what can be said of every model of this kind, before one is built."""
+    from pdeinfer.posterior.model import Cost, Traits
+
+    cost = {"external": Cost.CALL, "mantle": Cost.SECONDS}.get(kind, Cost.SOLVE)
+    return Traits(kind, cost, cost_per_row=kind in ("kernel", "network"))
 
 
 def builder(kind: str) -> ModelFactory:

@@ -11,7 +11,7 @@ import numpy as np
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, model_validator
 
 from pdeinfer.problem import limits
-from pdeinfer.problem.settings.base import Section
+from pdeinfer.problem.section import Section
 
 
 def _plain(value: Any) -> Any:

@@ -8,8 +8,8 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from pdeinfer.problem import keys as k, limits
 from pdeinfer.problem.measurements import with_names
+from pdeinfer.problem.section import Section
 from pdeinfer.problem.settings import EngineSettings, ModelSettings
-from pdeinfer.problem.settings.base import Section
 from pdeinfer.problem.settings.mantle import MantleKeys
 from pdeinfer.problem.settings.predict import Question
 from pdeinfer.problem.settings.simulate import SimulateSettings

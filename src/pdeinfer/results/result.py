@@ -97,7 +97,7 @@ class Result:
     @cached_property
     def posterior(self) -> Posterior:
         """The map from `latents` to unknowns, fields and predicted data."""
-        from pdeinfer.engines.surrogates import choice as surrogates
+        from pdeinfer.engines.acceleration import choice as surrogates
         from pdeinfer.models import registry
         from pdeinfer.posterior import linearised, minibatches
         from pdeinfer.posterior.likelihood.noise import Noise

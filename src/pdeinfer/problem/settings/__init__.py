@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, JsonValue, PositiveFloat, field_validator, model_validator
 
-from pdeinfer.problem.settings.base import Section
+from pdeinfer.problem.section import Section
 from pdeinfer.problem.settings.elements import ElementsSettings
 
 type Width = Annotated[int, Field(gt=0, le=4096)]

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from pdeinfer.problem.settings.base import Section
+from pdeinfer.problem.section import Section
 
 type Count = Annotated[int, Field(gt=0, le=1_000_000)]
 

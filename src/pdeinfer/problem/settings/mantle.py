@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field
 from pdeinfer.errors import InputError
 from pdeinfer.problem import limits
 from pdeinfer.problem.keys import Amount, SourceKeys, Text, Texts, listed, short_for
-from pdeinfer.problem.settings.base import Section
+from pdeinfer.problem.section import Section
 from pdeinfer.problem.units import magnitude
 
 

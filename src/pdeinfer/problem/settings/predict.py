@@ -5,7 +5,7 @@ from typing import Self
 from pydantic import Field, model_validator
 
 from pdeinfer.problem.keys import Amount, Amounts, Range
-from pdeinfer.problem.settings.base import Section
+from pdeinfer.problem.section import Section
 
 REDUCTIONS = ("value", "integral", "mean", "max", "min")
 

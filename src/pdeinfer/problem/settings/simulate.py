@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from pdeinfer.problem.keys import Amount, Amounts, Constants, Initial, listed, short_for
 from pdeinfer.problem.limits import ROWS
-from pdeinfer.problem.settings.base import Section
+from pdeinfer.problem.section import Section
 
 
 class Span(Section):

@@ -6,13 +6,13 @@ from collections.abc import Callable
 import numpy as np
 
 from pdeinfer import ranks
+from pdeinfer.engines.acceleration.design import ROUND, Design
 from pdeinfer.engines.approximate.importance import effective_size
 from pdeinfer.engines.execution.run import Draws, Fitted, Run
 from pdeinfer.engines.optimise import modes
 from pdeinfer.engines.refinement.at_mode import AtMode
 from pdeinfer.engines.refinement.estimate import Fit
 from pdeinfer.engines.surrogates.check import verified
-from pdeinfer.engines.surrogates.design import ROUND, Design
 from pdeinfer.posterior.checks import Check
 from pdeinfer.posterior.model import Observable
 from pdeinfer.posterior.posterior import Posterior

@@ -1,0 +1,1 @@
+"""Sampling on surrogates: which one serves a fit, and how it is trained."""
