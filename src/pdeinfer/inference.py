@@ -73,7 +73,10 @@ def infer(
     try:
         posterior, draws, checks = fit(problem, kind, run)
         seconds = time.monotonic() - started
-        result = Result.build(problem, posterior, draws, checks, seed=settings.seed, seconds=seconds, notes=notes)
+        deadline = started + 1.06 * settings.max_time + 1.5  # leaves time to save within 10% and 5 s of the limit
+        result = Result.build(
+            problem, posterior, draws, checks, seed=settings.seed, seconds=seconds, notes=notes, deadline=deadline
+        )
     except BaseException as error:
         if kept is not None:
             kept.save_deferred()

@@ -61,7 +61,7 @@ class Handler(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def server(tmp_path, monkeypatch):
-    monkeypatch.setattr(Result, "report", lambda self: "")
+    monkeypatch.setattr(Result, "report", lambda *_: "")
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         vars(server).update(solved=[], lasts=np.inf, fault=Handler.die, adjoint=False, gain=1.0)
         vars(server).update(released=threading.Event(), gradient=lambda weights: [X @ weights])
@@ -230,7 +230,7 @@ def test_the_solves_of_an_executor_that_closes_are_kept(tmp_path, engine, cancel
 def test_draws_that_cannot_be_saved_go_into_the_checkpoint(line, tmp_path, monkeypatch, engine):
     import jax.numpy as jnp
 
-    def full(self):
+    def full(*_):
         raise OSError(28, "No space left on device")
 
     def infer(gain=1, **keys):

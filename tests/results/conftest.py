@@ -78,14 +78,14 @@ def exact_moments(posterior):
     return covariance @ white[1:] @ white[0], covariance
 
 
-def solve_exactly(problem, draws=1000, engine="hmc", checks=None, **more):
+def solve_exactly(problem, draws=1000, engine="hmc", checks=None, deadline=np.inf, **more):
     statement = problem.statement
     posterior = Posterior(statement, Formula(statement), Noise.of(statement))
     latents = np.random.default_rng(0).multivariate_normal(*exact_moments(posterior), (4, draws))
     idle = np.random.default_rng(1).standard_normal((4, draws, posterior.noise.size))  # of wholly held-out tables
     latents = np.concatenate([latents, idle], axis=-1)
     made = Draws(engine, latents, [Check("convergence", True, "exact draws")] if checks is None else checks, **more)
-    return Result.build(problem, posterior, made, [], seed=3, seconds=1.0, notes=["a note"])
+    return Result.build(problem, posterior, made, [], seed=3, seconds=1.0, notes=["a note"], deadline=deadline)
 
 
 def line_problem(rows=20, sd=0.1, stated_sd=None, seed=0, bend=0.0, errors=None, table=(), **keys):

@@ -20,7 +20,7 @@ FAILED = [Check("convergence", False, "far apart")]
 
 @pytest.fixture(autouse=True)
 def without_plots(monkeypatch):
-    monkeypatch.setattr(Result, "report", lambda self: '<meta name="generator" content="pdeinfer">')
+    monkeypatch.setattr(Result, "report", lambda *_: '<meta name="generator" content="pdeinfer">')
 
 
 def files(folder):

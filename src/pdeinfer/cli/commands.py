@@ -1,7 +1,9 @@
 """The commands that work on one problem or result. Each imports what it needs, so that `--help` is quick."""
 
+import dataclasses
 import json
 import shlex
+import time
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -45,6 +47,7 @@ def run(
     quiet: options.Quiet = False,
 ) -> ExitStatus:
     """Infer the unknowns and fields, and save the result."""
+    started = time.monotonic()
     problem = checked(file, data_dir)
     check_writable(out)
     with progress_bar(quiet) as progress, processes(workers) as executor:
@@ -54,7 +57,7 @@ def run(
         )
         with finishing():
             progress("saving", None)
-            kept = result.save(out)
+            kept = result.save(out, max_time=started + 1.1 * result.problem.engine.max_time + 2.5 - time.monotonic())
     console().print(result)
     say_kept(kept)
     say(f"saved in {out}: posterior.nc, summary.json and report.html")
@@ -146,18 +149,22 @@ def predict(
     saved = pdeinfer.load_result(result)
     answers = saved.ask(questions, constants=assignments(constants), draws=draws)
     record = saved.to_dict()
+    draws_trusted = summary.are_draws_trusted(record)  # whatever became of the run's own questions
+    record["checks"] = [each for each in record["checks"] if not each["name"].startswith(summary.PREDICTION)]
+    record["checks"] += map(dataclasses.asdict, answers.checks)
+    record["trusted"] = trusted = draws_trusted and answers.resolved
     if as_json:
         doubts = [f"{check.name}: {check.detail}" for check in answers.checks]
-        verdicts = {"trusted": saved.trusted, "adequate": saved.adequate}
-        print(json.dumps(verdicts | {"predictions": answers.to_dict(), "doubts": doubts}, indent=2))
+        shown = {"trusted": trusted, "adequate": saved.adequate, "predictions": answers.to_dict(), "doubts": doubts}
+        print(json.dumps(shown, indent=2))
     else:
-        say(f"trusted: {summary.answer(saved.trusted)} ({summary.trust_in_words(record)})")
+        say(f"trusted: {summary.answer(trusted)} ({summary.trust_in_words(record)})")
         say(f"adequate: {summary.answer(saved.adequate)} ({summary.adequacy_in_words(record)})")
         for rows in summary.prediction_tables(answers.to_dict()):
             show_table(rows)
         for doubt in answers.checks:
             say(f"{doubt.name}: {doubt.detail}. {doubt.advice}")
-    return verdict(saved.trusted)
+    return verdict(trusted)
 
 
 def examples(

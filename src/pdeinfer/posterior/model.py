@@ -96,6 +96,7 @@ class Traits:
     near_fit_only: bool = False  # too slow or too rough at draws of the prior, for a search for modes or a plot
     overparameterised: bool = False  # as a network is: each mode has countless copies, and zero is a saddle point
     linear: bool = False  # whether the fields are linear in the latents
+    collocated: bool = False  # whether it meets the equations on a fixed basis, and has `residuals`
     cost_per_row: bool = False  # whether time and memory grow with rows * latents
     logarithmic: frozenset[str] = frozenset()  # positive fields that span decades, to interpolate in the logarithm
     mode_tolerance: float = 0.0  # the least gain in log density that can be told from the solver's error
@@ -158,6 +159,10 @@ class ForwardModel:
     def keeping_solves(self, cache: SolveCache, spread: Callable[..., Any] | None) -> AbstractContextManager[object]:
         """Return the context in which costly solves go into `cache`, and through `Workers.as_completed` if given."""
         return nullcontext()
+
+    def residuals(self, latents: np.ndarray, points: np.ndarray, constants: Constants = None) -> np.ndarray:
+        """Return the most that an equation misses at each point, as a share of its terms, on average over `latents`."""
+        raise NotImplementedError
 
     def checks(self, latents: np.ndarray) -> list[Check]:
         """Return what the model knows of its own soundness, for the posterior that `latents` represent."""

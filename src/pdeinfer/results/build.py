@@ -6,8 +6,9 @@ import json
 import platform
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -21,8 +22,10 @@ from pdeinfer.posterior.posterior import Posterior
 from pdeinfer.problem.questions import Query, queries_of
 from pdeinfer.problem_file import Problem
 from pdeinfer.results import summary
+from pdeinfer.results.budget import Budget
 from pdeinfer.results.predict import prediction
-from pdeinfer.results.predict.evaluation import SOLVED_DRAWS, evaluate, needs_model, needs_solves
+from pdeinfer.results.predict.answer import Answer
+from pdeinfer.results.predict.evaluation import SOLVED_DRAWS, evaluate, in_time, needs_model, needs_solves
 from pdeinfer.results.predict.fields import Output, outputs_of
 from pdeinfer.results.predict.reduction import MOST_POINTS
 from pdeinfer.results.store import groups
@@ -30,8 +33,10 @@ from pdeinfer.results.validate import sensitivity, validation
 from pdeinfer.results.validate.examination import Examination
 
 PRIOR_SCALARS = 4000
-LATENT_BYTES, FEWEST_LATENTS, MOST_LATENTS = 50_000_000, SOLVED_DRAWS, 4000
-MOST_SOLVES, MOST_SOLVED_LATENTS = 8000, 5000
+LATENT_BYTES = 50_000_000
+MOST_LATENTS = 4000
+MOST_SOLVES = 8000
+MOST_SOLVED_LATENTS = 5000
 LIBRARIES = ("pdeinfer", "jax", "numpy", "scipy")
 
 
@@ -43,17 +48,19 @@ def build_tree(
     seed: int,
     seconds: float,
     notes: Sequence[str],
+    budget: Budget,
 ) -> xr.DataTree:
+    """Return the tree of a result: checks first, then answers, then fields from as many draws as the time allows."""
     started = time.monotonic()
     if not draws.latents[..., 0].size:
         raise InferenceError("the run ended before it made a draw")
-    builder = _Builder(problem, posterior, draws, np.random.default_rng([seed, 0x5EED]))
-    made = builder.groups()
+    builder = _Builder(problem, posterior, draws, np.random.default_rng([seed, 0x5EED]), budget)
     record = builder.record([*draws.checks, *model_checks])
+    made = builder.groups()
     record |= {
         "seconds": seconds + time.monotonic() - started,
         "seed": seed,
-        "notes": [*posterior.statement.notes, *notes],
+        "notes": [*posterior.statement.notes, *notes, *builder.notes],
     }
     attributes = {
         "inference_library": "pdeinfer",
@@ -72,6 +79,8 @@ class _Builder:
     posterior: Posterior
     draws: Draws
     rng: np.random.Generator
+    budget: Budget
+    notes: list[str] = field(default_factory=list)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -81,9 +90,6 @@ class _Builder:
     def is_posterior(self) -> bool:
         return self.draws.engine not in summary.NOT_A_POSTERIOR
 
-    def latents(self, kept: np.ndarray | slice) -> np.ndarray:
-        return self.draws.latents[:, kept].reshape(-1, self.posterior.size)
-
     @cached_property
     def few(self) -> np.ndarray:
         return self.stored[groups.thinned((self.shape[0], len(self.stored)), SOLVED_DRAWS)]
@@ -91,7 +97,7 @@ class _Builder:
     @cached_property
     def stored(self) -> np.ndarray:
         affordable = LATENT_BYTES // max(self.draws.latents[0, 0].nbytes, 1)
-        return groups.thinned(self.shape, min(max(affordable, FEWEST_LATENTS), MOST_LATENTS))
+        return groups.thinned(self.shape, min(max(affordable, SOLVED_DRAWS), MOST_LATENTS))
 
     @cached_property
     def outputs(self) -> list[Output]:
@@ -117,7 +123,9 @@ class _Builder:
     def examination(self) -> Examination:
         alongside: dict[object, list[Observable]] = {output: output.observables() for output in self.solved_outputs}
         alongside |= {batch: batch.observables for batch in self.batches if self._shares_solves(batch)}
-        return Examination.of(self.posterior, self.latents(self.few), alongside, self.rng)
+        return Examination.of(
+            self.posterior, self.draws.latents[:, self.few], alongside, self.rng, self.budget.share(0.7)
+        )
 
     @cached_property
     def scalars(self) -> dict[str, np.ndarray]:
@@ -130,10 +138,10 @@ class _Builder:
         return stated | dict(zip(noise.names, noise.units, strict=True))
 
     @cached_property
-    def answers(self) -> list[prediction.Answer]:
-        shared = self.examination.alongside
-        answers = (each for batch in self.batches for each in batch.answers(self.posterior, shared.get(batch)))
-        return prediction.in_order(answers, self.queries)
+    def answers(self) -> list[Answer]:
+        shared = {batch: (self.examination.kept, values) for batch, values in self.examination.alongside.items()}
+        unverified = {batch: batch.unverified(self.budget.share(0.4), shared.get(batch)) for batch in self.batches}
+        return prediction.answered(unverified, self.queries, self.budget.share(0.8))
 
     @cached_property
     def queries(self) -> list[Query]:
@@ -141,10 +149,13 @@ class _Builder:
 
     @cached_property
     def batches(self) -> list[prediction.Batch]:
-        return list(prediction.batches_of(self.posterior, self.latents_group["latent"], self.queries))
+        return list(
+            prediction.batches_of(self.posterior, self.latents_group["latent"], self.queries, self.budget.share(0.3))
+        )
 
     def _shares_solves(self, batch: prediction.Batch) -> bool:
         small = sum(len(observable.points) for observable in batch.observables) <= MOST_POINTS
+        small &= batch.refusal is None
         return small and not batch.reductions[0].query.constants and np.array_equal(batch.latents["draw"], self.few)
 
     @cached_property
@@ -162,7 +173,7 @@ class _Builder:
             "sample_stats": groups.sampled(stats, chains, np.arange(count)) if stats else xr.Dataset(),
             "prior": self._prior(),
             **groups.data_groups(statement),
-            "posterior_predictive": examination.predictive_group(chains, self.few),
+            "posterior_predictive": examination.predictive_group(chains, self.few[examination.kept]),
             "predictions": prediction.as_dataset(self.answers),
             "latents": self.latents_group,
             "model_state": groups.arrays_group(self.posterior.model.state()),
@@ -192,28 +203,21 @@ class _Builder:
     def _posterior(self) -> xr.Dataset:
         """Outputs with too many or too costly draws share one thinning, along `field_draw`."""
         chains, count = self.shape
-        pool = self.few if self.solved_outputs else np.arange(count)
-        thin = [
-            output
-            for output in self.outputs
-            if output.most_draws < chains * count or (output in self.solved_outputs and len(pool) < count)
-        ]
-        within_pool = groups.spread(len(pool), min((output.most_draws for output in thin), default=0) // chains)
-        variables = self._scalar_variables(self.scalars)
-        rest = [output for output in self.outputs if output not in self.solved_outputs]
-        evaluated = self._values([output for output in rest if output in thin], pool[within_pool])
-        evaluated |= self._values([output for output in rest if output not in thin], slice(None))
+        examined = self.few[self.examination.kept]
+        found = {output: (examined, self.examination.alongside[output]) for output in self.solved_outputs}
+        large = [output for output in self.outputs if output.most_draws < chains * count]
+        found |= self._values([output for output in self.outputs if output not in (*found, *large)], np.arange(count))
+        pool = min([np.arange(count), *(draws for draws, _ in found.values())], key=len)
+        pool = pool[groups.spread(len(pool), min((output.most_draws // chains for output in large), default=count))]
+        found |= self._values([output for output in large if output not in found], pool)
+        pool = min([pool, *(draws for draws, _ in found.values())], key=len)
+        variables, coordinates = self._scalar_variables(self.scalars), dict[str, Any]()
         for output in self.outputs:
-            if output in self.solved_outputs:
-                solved = self.examination.alongside[output]
-                values = [
-                    part.reshape(chains, len(pool), -1)[:, within_pool if output in thin else slice(None)]
-                    for part in solved
-                ]
-            else:
-                values = evaluated.pop(output)
-            variables[output.name] = output.variable(values, chains, "field_draw" if output in thin else "draw")
-        coordinates = {"field_draw": pool[within_pool]} if thin else {}
+            draws, values = found.pop(output)
+            if thin := len(draws) < count or output in large:
+                values = [part.reshape(chains, len(draws), -1)[:, np.searchsorted(draws, pool)] for part in values]
+                coordinates["field_draw"] = pool
+            variables[output.name] = output.variable(values, chains, "field_draw" if thin else "draw")
         for axis in self.posterior.statement.domain.axes:
             for output in self.outputs:
                 if axis.name in output.axes:
@@ -222,27 +226,37 @@ class _Builder:
         attributes = {"note": f"{heading}: not a posterior"} if heading else {}
         return groups.sampled(variables, chains, np.arange(count), **coordinates).assign_attrs(attributes)
 
-    def _values(self, outputs: list[Output], kept: np.ndarray | slice) -> dict[Output, list[np.ndarray]]:
-        """Those that the engine did not evaluate share their solves."""
+    def _values(self, outputs: list[Output], wanted: np.ndarray) -> dict[Output, tuple[np.ndarray, list[np.ndarray]]]:
+        """Each output's draws among those `wanted`, and its components there. They share their solves."""
         asked = [output for output in outputs if not self._is_given(output)]
+        found = {
+            output: (wanted, [output.cut(self.draws.on_grid[part.name], wanted) for part in output.components])
+            for output in outputs
+            if output not in asked
+        }
+        if not asked:
+            return found
         observables = [observable for output in asked for observable in output.observables()]
         dtypes = [np.float32 if output.axes else float for output in asked for _ in output.components]
-        values = iter(evaluate(self.posterior, self.latents(kept), observables, dtypes=dtypes) if asked else ())
-        return {
-            output: [
-                next(values) if output in asked else output.cut(self.draws.on_grid[part.name], kept)
-                for part in output.components
-            ]
-            for output in outputs
-        }
+        budget = self.budget if any(needs_model(each.expression) for each in observables) else Budget()
+        compute = partial(evaluate, self.posterior, observables=observables, dtypes=dtypes)
+        latents = self.draws.latents if len(wanted) == self.shape[1] else self.draws.latents[:, wanted]
+        kept, values = in_time(self.posterior, compute, latents, budget)
+        if len(kept) < len(wanted):
+            self.notes.append(f"The time allowed fields for {len(kept)} draws a chain; `result.predict` gives more.")
+        return found | {output: (wanted[kept], [values.pop(0) for _ in output.components]) for output in asked}
 
     def record(self, checks: list[Check]) -> summary.Record:
         comparisons = self.examination.comparisons
         findings, validated = self.examination.findings() if self.is_posterior else ([], False)
         checks += findings
+        if (examined := len(self.examination.kept)) < len(self.few):
+            detail = f"the time allowed only {examined} of {len(self.few)} draws a chain to be compared with the data"
+            checks.append(Check("examination", False, detail, "Raise --max-time."))
+            validated = False
         influence = sensitivity.prior_influence(self.posterior, self.draws.latents) if self.is_posterior else {}
         checks += sensitivity.prior_checks(influence, self._why_no_influence()) + self.examination.checks()
-        checks += [check for answer in self.answers for check in answer.checks]
+        checks += [check for answer in self.answers for check in answer.checks()]
         trusted = summary.is_trusted(checks) and self.is_posterior and not self.draws.interrupted
         return {
             "format": summary.FORMAT,

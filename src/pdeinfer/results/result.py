@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import json
+import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,6 +19,7 @@ import xarray as xr
 from pdeinfer.errors import InputError
 from pdeinfer.interrupts import finishing
 from pdeinfer.results import summary
+from pdeinfer.results.budget import Budget
 from pdeinfer.results.store import folder, groups, netcdf, replacement
 
 if TYPE_CHECKING:
@@ -34,6 +38,14 @@ if TYPE_CHECKING:
 TREE = "posterior.nc"
 REPORT = "report.html"
 SUMMARY = "summary.json"
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Wild draws make NumPy and Matplotlib warn of what the checks already say in words."""
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+        warnings.simplefilter("ignore", UserWarning)
+        yield
 
 
 class Result:
@@ -55,12 +67,13 @@ class Result:
         seed: int = 0,
         seconds: float = 0.0,
         notes: Sequence[str] = (),
+        deadline: float = math.inf,
     ) -> Result:
-        """Summarise, check and validate `draws`. The time that this takes is added to `seconds`."""
+        """Summarise, check and validate `draws`. It ends near `deadline`, and its time is added to `seconds`."""
         from pdeinfer.results.build import build_tree
 
-        with finishing():
-            result = cls(build_tree(problem, posterior, draws, model_checks, seed, seconds, notes))
+        with finishing(), _quietly():
+            result = cls(build_tree(problem, posterior, draws, model_checks, seed, seconds, notes, Budget(deadline)))
         result.problem, result.posterior = problem, posterior
         return result
 
@@ -130,6 +143,7 @@ class Result:
         frame = pd.DataFrame.from_dict(self._record["unknowns"], orient="index", columns=[*numbers, "unit"])
         return frame.astype(dict.fromkeys(numbers, float))
 
+    @_quietly()
     def predict(
         self,
         expression: str,
@@ -142,6 +156,8 @@ class Result:
         **coordinates: Any,
     ) -> xr.DataArray:
         """Return draws (chain, draw, ...) of any expression at new points.
+
+        If some point cannot be resolved, that is logged, and the array has the coordinate `resolved`.
 
         Args:
             expression: in any of the problem's names.
@@ -167,6 +183,7 @@ class Result:
             draws=draws,
         )
 
+    @_quietly()
     def ask(
         self,
         questions: Mapping[str, Any] | None = None,
@@ -185,6 +202,7 @@ class Result:
 
         return ask(self.problem, self.posterior, self.latents, questions, constants or {}, draws)
 
+    @_quietly()
     def plot(self, what: str | Sequence[str] | None = None) -> Plot:
         """Return a Matplotlib figure; by default, of every field with its band and the data.
 
@@ -196,23 +214,33 @@ class Result:
 
         return plot(self.tree, self._record, what)
 
-    def report(self) -> str:
-        """The text of report.html."""
+    @_quietly()
+    def report(self, max_time: float = math.inf) -> str:
+        """Return the text of report.html, with the plots that can be begun within `max_time` seconds."""
+        budget = Budget.of(max_time)
         from pdeinfer.results.report.document import page
 
-        return page(self.tree, self._record, self.problem)
+        return page(self.tree, self._record, self.problem, budget)
 
-    def save(self, directory: str | os.PathLike[str]) -> list[Path]:
+    def save(self, directory: str | os.PathLike[str], *, max_time: float = math.inf) -> list[Path]:
         """Write posterior.nc, report.html and summary.json: all of them or none.
 
-        Returns the new paths of what was in the way and has been kept: the folder of an earlier result, unless this one
-        is of the same problem and no worse, or a file that pdeinfer did not write. If the write fails, the draws go
-        into the run's checkpoint; if it succeeds and the run has finished, the checkpoint is removed.
+        If the write fails, the draws go into the run's checkpoint; if it succeeds and the run has finished, the
+        checkpoint is removed.
+
+        Args:
+            directory: made if it is missing.
+            max_time: in seconds. The report leaves out the plots for which there is no time.
+
+        Returns:
+            The new paths of what was in the way and has been kept: the folder of an earlier result, unless this one
+            is of the same problem and no worse, or a file that pdeinfer did not write.
         """
+        budget = Budget.of(max_time)
         text = json.dumps(self._record, indent=2, ensure_ascii=False) + "\n"
         writers = {
             TREE: lambda path: netcdf.write(self.tree, path),
-            REPORT: lambda path: path.write_text(self.report(), encoding="utf-8"),
+            REPORT: lambda path: path.write_text(self.report(budget.left), encoding="utf-8"),
             SUMMARY: lambda path: path.write_text(text, encoding="utf-8"),
         }
         superseded = replacement.supersedes(self.tree, Path(directory) / TREE)

@@ -12,6 +12,7 @@ if TYPE_CHECKING:  # importing the package `posterior` imports JAX
 FORMAT = 1
 FIGURES = ("mean", "sd", "median", "q025", "q975")
 WIDENED = ("q025_with_model_error", "q975_with_model_error")
+PREDICTION = "prediction "  # the checks of an answer have its name after this
 NOT_A_POSTERIOR = {"dropout": "Dropout samples", "map": "Most probable values"}
 
 type Record = dict[str, Any]  # the content of summary.json
@@ -51,9 +52,16 @@ def is_adequate(checks: Iterable["Check"], validated: bool) -> bool | None:
     return True if deciding and validated else None
 
 
+def are_draws_trusted(record: Record) -> bool:
+    """Return whether the result is trusted, or would be but for some of its answers."""
+    failed = [check["name"].startswith(PREDICTION) for check in failed_checks(record, "trusted")]
+    whole = record["engine"] not in NOT_A_POSTERIOR and not record["interrupted"]
+    return record["trusted"] or (whole and bool(failed) and all(failed))
+
+
 def draws_are(record: Record) -> str:
     """What to call the draws in a heading."""
-    fallback = "Posterior" if record["trusted"] else "Posterior (not trusted)"
+    fallback = "Posterior" if are_draws_trusted(record) else "Posterior (not trusted)"
     return NOT_A_POSTERIOR.get(record["engine"], fallback)
 
 
@@ -66,6 +74,8 @@ def trust_in_words(record: Record) -> str:
     """Return what the verdict `trusted` means for this run."""
     if record["trusted"]:
         return "the draws represent the stated model's posterior"
+    if are_draws_trusted(record):
+        return "the draws represent the stated model's posterior, but some prediction is not resolved"
     if record["engine"] in NOT_A_POSTERIOR:
         return f"{record['engine']} does not give a posterior"
     if record["interrupted"]:
@@ -78,7 +88,9 @@ def adequacy_in_words(record: Record) -> str:
     if record["adequate"]:
         return "the model fits the data and predicts the rows that were held out"
     if record["adequate"] is False:
-        return "the data contradict the model or its noise" + ("" if record["trusted"] else ", or the run is at fault")
+        return "the data contradict the model or its noise" + (
+            "" if are_draws_trusted(record) else ", or the run is at fault"
+        )
     if any(check["verdict"] == "adequate" for check in record["checks"]):
         return "the model fits the data, but no held-out rows validate it"
     return "the model was not tested against data"
@@ -120,17 +132,18 @@ def unknowns_table(record: Record) -> list[list[str]]:
 
 def prediction_tables(predictions: Mapping[str, list[Record]]) -> list[list[list[str]]]:
     """The estimates and the probabilities, if there are any."""
-    estimates = [["prediction", "at", "mean", "sd", "95% interval", "with model error", "unit"]]
-    chances = [["prediction", "at", "is", "probability", "Monte Carlo range"]]
+    estimates = [["prediction", "at", "mean", "sd", "95% interval", "with model error", "unit", "remark"]]
+    chances = [["prediction", "at", "is", "probability", "Monte Carlo range", "remark"]]
     for name, answers in predictions.items():
         for figures in answers:
             place = ", ".join(f"{axis}={value:g}" for axis, value in figures["at"].items())
             mean, sd, _, interval = estimate_cells(figures)
             widened = " to ".join(rounded(figures[key], figures["sd"]) for key in WIDENED if key in figures)
-            estimates.append([name, place, mean, sd, interval, widened, figures["unit"] or ""])
+            remark = "" if figures.get("resolved", True) else "NOT RESOLVED"
+            estimates.append([name, place, mean, sd, interval, widened, figures["unit"] or "", remark])
             for chance in figures["chances"]:
                 extent = f"{chance['low']:.3f} to {chance['high']:.3f}"
-                chances.append([name, place, chance["event"], f"{chance['probability']:.3f}", extent])
+                chances.append([name, place, chance["event"], f"{chance['probability']:.3f}", extent, remark])
     return [without_empty_columns(rows) for rows in (estimates, chances) if rows[1:]]
 
 

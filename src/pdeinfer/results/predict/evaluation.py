@@ -1,24 +1,69 @@
 """Expressions at points for many draws, with as few solves and as little memory as may be."""
 
-from collections.abc import Mapping, Sequence
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from pdeinfer.posterior.model import Cost, Observable
+from pdeinfer.engines.surrogates.multifidelity import Corrected
+from pdeinfer.engines.surrogates.surrogate import Surrogate
+from pdeinfer.posterior.model import Cost, ForwardModel, Observable, Wrapper
 from pdeinfer.posterior.posterior import Posterior
+from pdeinfer.results.budget import Budget
 from pdeinfer.symbolic import calculus
 from pdeinfer.symbolic.expression import Coordinate, Expression, Parameter
 
+type Observe = Callable[[np.ndarray, Sequence[Observable]], list[np.ndarray]]  # as `ForwardModel.observe_each`
+
 BATCH_VALUES = 8_000_000
 SOLVED_DRAWS = 400  # where each draw costs a solve
+_GROWTH = 6  # of successive batches of draws
+_FIRST_INTERPOLATED = 17  # draws: a surrogate solves fewer
 
 
 def needs_solves(posterior: Posterior) -> bool:
+    """Return whether each draw of a field costs a solve."""
     return bool(posterior.statement.equations) or posterior.model.traits.cost > Cost.FORMULA
 
 
 def needs_model(expression: Expression) -> bool:
+    """Return whether the expression holds more than coordinates, constants and scalar unknowns."""
     return not all(isinstance(leaf, Parameter | Coordinate) for leaf in calculus.leaves(expression))
+
+
+def layers_of(model: ForwardModel) -> list[ForwardModel]:
+    """Return the model and those that it wraps, down to the one whose accuracy it has."""
+    if not isinstance(model, Wrapper):
+        return [model]
+    return [model, *layers_of(model.fine if isinstance(model, Corrected) else model.model)]
+
+
+def in_time(
+    posterior: Posterior, compute: Callable[[np.ndarray], list[np.ndarray]], latents: np.ndarray, budget: Budget
+) -> tuple[np.ndarray, list[np.ndarray]]:
+    """Apply `compute` to as many of `latents` (chain, draw, size) as the budget allows, and to one of each chain.
+
+    Returns the evenly spread draws that each chain gives, and the arrays (count, points), chain after chain.
+    The batches depend on the clock only once it refuses one.
+    """
+    chains, count, size = latents.shape
+    order = np.argsort(np.argsort(np.arange(count) * (5**0.5 - 1) / 2 % 1))  # any first part of it is evenly spread
+    interpolated = any(isinstance(each, Surrogate) for each in layers_of(posterior.model)) and budget.left > 0
+    step, done = math.ceil(_FIRST_INTERPOLATED / chains) if interpolated else 1, 0
+    found: list[np.ndarray] = []
+    while len(batch := np.sort(order[done : done + step])):
+        started = time.monotonic()
+        values = compute(latents[:, batch].reshape(chains * len(batch), size))
+        found = found or [np.empty((chains, count, each.shape[1]), each.dtype) for each in values]
+        for whole, part in zip(found, values, strict=True):
+            whole[:, batch] = part.reshape(chains, len(batch), -1)
+        done += len(batch)
+        step, pace = min(_GROWTH * len(batch), count - done), (time.monotonic() - started) / len(batch)
+        if step and not budget.allows(2 * pace * step):
+            step = min(step, max(int(budget.left / (2 * pace + 1e-9)), int(budget.left > pace)))
+    kept = np.sort(order[:done])
+    return kept, [(each if done == count else each[:, kept]).reshape(chains * done, -1) for each in found]
 
 
 def evaluate(
@@ -28,7 +73,7 @@ def evaluate(
     constants: Mapping[str, float] | None = None,
     dtypes: Sequence[type] = (),
 ) -> list[np.ndarray]:
-    """One array (count, points) for each observable, from whole latent vectors; NaN where a solve failed."""
+    """Return one array (count, points) for each observable, from whole latent vectors; NaN where a solve failed."""
     kinds = zip(observables, dtypes or [float] * len(observables), strict=True)
     values: list[np.ndarray] = [np.empty((len(latents), len(observable.points)), dtype) for observable, dtype in kinds]
     modelled = [index for index, observable in enumerate(observables) if needs_model(observable.expression)]

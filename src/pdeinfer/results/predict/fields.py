@@ -39,7 +39,7 @@ class Output:
         points = grid_points({axis: at if axis in self.axes else at[:1] for axis, at in self.grid.items()})
         return [Observable(component.expression, points) for component in self.components]
 
-    def cut(self, values: np.ndarray, kept: np.ndarray | slice) -> np.ndarray:
+    def cut(self, values: np.ndarray, kept: np.ndarray) -> np.ndarray:
         """The draws `kept` of values (chain, draw, point) on the whole grid, on this output's own."""
         whole = values[:, kept].reshape(len(values), -1, *map(len, self.grid.values()))
         return whole[(..., *(slice(None) if axis in self.axes else 0 for axis in self.grid))]

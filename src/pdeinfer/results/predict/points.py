@@ -1,23 +1,29 @@
 """`Result.predict`: draws of an expression at any points."""
 
+import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from pdeinfer.errors import InputError
-from pdeinfer.posterior.model import Observable
-from pdeinfer.posterior.outputs import output_grid
+from pdeinfer.posterior.outputs import output_grid, outputs
 from pdeinfer.posterior.posterior import Posterior
 from pdeinfer.problem import questions
 from pdeinfer.problem.domain import side_named, side_position
+from pdeinfer.problem.questions import Query
+from pdeinfer.problem.settings.predict import Question
 from pdeinfer.problem.statement import Statement
 from pdeinfer.problem_file import Problem
-from pdeinfer.results.predict.evaluation import evaluate, needs_model
-from pdeinfer.results.predict.prediction import chosen
-from pdeinfer.results.predict.reduction import points_of
+from pdeinfer.results.budget import Budget
+from pdeinfer.results.predict.evaluation import needs_model
+from pdeinfer.results.predict.prediction import Batch, answered, chosen, refinement_budget
+from pdeinfer.results.predict.reduction import Reduction
 from pdeinfer.results.store import groups
+
+log = logging.getLogger(__name__)
 
 MOST_VALUES = 250_000_000
 
@@ -35,6 +41,7 @@ def at_points(
     grid: bool,
     draws: int | None,
 ) -> xr.DataArray:
+    """Return what `Result.predict` does, from these stored `latents`."""
     statement = problem.statement
     side = None if on is None else side_named(statement.domain, on)
     quantities = problem.quantity(text, unit, side)
@@ -50,16 +57,24 @@ def at_points(
     if np.prod(shape, dtype=float) * len(quantities) > MOST_VALUES:
         raise InputError(f"that is more than {MOST_VALUES:,} values: ask for fewer points, or for fewer `draws`")
     columns = {str(axis): at.variable.set_dims(places.sizes).values.ravel() for axis, at in places.items()}
-    points = points_of(statement, columns, int(np.prod(shape[2:])))
-    observables = [Observable(expression, points, side) for expression in expressions]
-    values = evaluate(posterior, latents.values.reshape(-1, latents.shape[-1]), observables, changed)
+    question = Question(value=text)
+    queries = [Query(text, question, each.expression, each.unit, side, columns, {}, changed, {}) for each in quantities]
+    batch = Batch(posterior, latents, [Reduction(statement, query) for query in queries])
+    answers = [replace(each, pooled=not given.keys() >= set(places)) for each in batch.unverified(Budget())]
+    # The run has checked its fields on the output grid.
+    if given or changed or not set(expressions) <= {each.expression for each in outputs(statement)}:
+        answers = answered({batch: answers}, queries, refinement_budget(problem))
     answer = xr.DataArray(
-        np.stack(values, axis=-1).reshape(*shape, -1),
+        np.stack([each.values for each in answers], axis=-1).reshape(*shape, -1),
         {"chain": latents["chain"], "draw": latents["draw"], **places},
         ("chain", "draw", *places.sizes, "component"),
         name=text,
         attrs=groups.units(quantities[0].unit),
     )
+    if doubts := [check.detail for each in answers for check in each.checks() if check.verdict == "trusted"]:
+        log.warning("%s is not resolved: %s", text, doubts[0])
+        resolved = np.all([each.resolved for each in answers], axis=0).reshape(shape[2:])
+        answer = answer.assign_coords(resolved=(tuple(places.sizes), resolved)).assign_attrs(unresolved=doubts[0])
     return answer if len(quantities) > 1 else answer.isel(component=0)
 
 

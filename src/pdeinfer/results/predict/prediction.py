@@ -1,14 +1,15 @@
 """Predictions from stored draws: values at points, integrals, extremes and the chances of passing a threshold."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pdeinfer.errors import InputError
+from pdeinfer.errors import Disconnected, InferenceError, InputError
 from pdeinfer.posterior.checks import Check
 from pdeinfer.posterior.model import Observable
 from pdeinfer.posterior.posterior import Posterior
@@ -16,100 +17,105 @@ from pdeinfer.problem import questions
 from pdeinfer.problem.questions import Query
 from pdeinfer.problem_file import Problem
 from pdeinfer.results import summary
-from pdeinfer.results.predict.evaluation import SOLVED_DRAWS, needs_model, needs_solves
+from pdeinfer.results.budget import Budget
+from pdeinfer.results.predict.answer import Answer
+from pdeinfer.results.predict.evaluation import SOLVED_DRAWS, evaluate, in_time, needs_model, needs_solves
 from pdeinfer.results.predict.new_sensors import with_model_error
 from pdeinfer.results.predict.reduction import Reduction, reduce_all, refined
+from pdeinfer.results.predict.verification import verified
 from pdeinfer.results.store import groups
 
 PILOT_DRAWS = 6
+_REFINING = 600.0  # seconds
 CHEAP_VALUES = 2_000_000  # draws times points
-
-
-@dataclass(frozen=True, eq=False)
-class Answer:
-    query: Query
-    values: xr.DataArray  # (chain, draw, place)
-    checks: list[Check]
-    widened: np.ndarray | None = None  # (2, place): the 95% interval with the model's error
-
-    def figures(self) -> list[summary.Record]:
-        return [self._at(place) for place in range(self.query.count)]
-
-    def _at(self, place: int) -> summary.Record:
-        values = self.values.values[..., place]
-        where = {axis: at[place] for axis, at in self.query.places.items()}
-        chances = [_chance(values, self.query, side) for side in self.query.thresholds if np.isfinite(values).sum() > 1]
-        figures = summary.figures_of(values[np.isfinite(values)])
-        if self.widened is not None:
-            figures |= zip(summary.WIDENED, self.widened[:, place], strict=True)
-        return figures | {"unit": self.query.unit, "at": where, "chances": chances}
-
-
-def _chance(values: np.ndarray, query: Query, side: str) -> summary.Record:
-    """With Wilson's 95% interval for the Monte Carlo error, from the effective number of draws."""
-    threshold, finite = query.thresholds[side], np.isfinite(values)
-    share = np.mean((values > threshold if side == "above" else values < threshold)[finite])
-    weight = 1.96**2 / _effective_count(values[finite])
-    middle, half = share + weight / 2, np.sqrt(weight * share * (1 - share) + weight**2 / 4)
-    low, high = (middle - half) / (1 + weight), (middle + half) / (1 + weight)
-    event = f"{side} {threshold:g} {query.unit or ''}".strip()
-    return {"event": event, "probability": share, "low": max(low, 0), "high": min(high, 1)}
-
-
-def _effective_count(values: np.ndarray) -> float:
-    """By batch means."""
-    batches = np.array([batch.mean() for batch in np.array_split(values, min(20, len(values)))])
-    return min(len(values), len(batches) * values.var() / batches.var()) if batches.var() else len(values)
 
 
 @dataclass(frozen=True, eq=False)
 class Batch:
     """Queries that share their draws and their constants, and so their solves."""
 
+    posterior: Posterior
     latents: xr.DataArray
     reductions: list[Reduction]
+    refusal: Exception | None = None  # of its one query, by the model
 
     @property
     def observables(self) -> list[Observable]:
         return [reduction.observable for reduction in self.reductions]
 
-    def answers(self, posterior: Posterior, values: Sequence[np.ndarray] | None = None) -> Iterator[Answer]:
-        """`values` are those of `observables`, if they are at hand."""
-        latents, flat = self.latents, self.latents.values.reshape(-1, posterior.size)
-        if values is None:
-            reduced = reduce_all(posterior, flat, self.reductions)
+    def unverified(self, budget: Budget, shared: tuple[np.ndarray, Sequence[np.ndarray]] | None = None) -> list[Answer]:
+        """Return the answers of the run's own model. `shared` holds some draws and the observables there, if known."""
+        numbers, query = self.latents["draw"].values, self.reductions[0].query
+        if self.refusal:
+            values = np.full((self.latents[..., 0].size, query.count), np.nan)
+            return [Answer(self.reductions[0], values, numbers, doubt=str(self.refusal))]
+        if shared:
+            kept, reduced = shared[0], [reduce(each) for reduce, each in zip(self.reductions, shared[1], strict=True)]
         else:
-            reduced = [reduce(each) for reduce, each in zip(self.reductions, values, strict=True)]
-        samples = {"chain": latents["chain"], "draw": latents["draw"]}
-        for reduction, each in zip(self.reductions, reduced, strict=True):
-            shaped = xr.DataArray(each.reshape(*latents.shape[:2], -1), samples, ("chain", "draw", "place"))
-            pointwise = reduction.query.question.reduction == "value" and np.isfinite(each).sum(axis=0).min() > 1
-            widened = with_model_error(posterior, reduction.observable, each, flat) if pointwise else None
-            yield Answer(reduction.query, shaped, list(_doubts(reduction.query, each, reduction.error)), widened)
+            observe = partial(evaluate, self.posterior, constants=query.constants)
+            compute = partial(reduce_all, observe, reductions=self.reductions)
+            kept, reduced = in_time(self.posterior, compute, self.latents.values, budget)
+        doubt = f"the time allowed only {len(kept)} of {len(numbers)} draws a chain" * (len(kept) < len(numbers))
+        return [
+            Answer(reduction, values, numbers[kept], doubt=doubt, advice="Raise --max-time.")
+            for reduction, values in zip(self.reductions, reduced, strict=True)
+        ]
+
+    def verified(self, answers: Sequence[Answer], budget: Budget) -> Iterator[Answer]:
+        """Yield these answers of the batch with their errors, refined where they need it."""
+        latents = self.latents.sel(draw=answers[0].draws).values.reshape(-1, self.posterior.size)
+        for answer in answers if answers[0].doubt else verified(self.posterior, latents, answers, budget):
+            pointwise = answer.query.question.reduction == "value" and not answer.pooled
+            if (
+                pointwise
+                and answer.query.count <= questions.MOST_PLACES
+                and np.isfinite(answer.values).sum(0).min() > 1
+            ):
+                widened = with_model_error(self.posterior, answer.reduction.observable, answer.values, latents)
+                answer = replace(answer, widened=widened)
+            yield answer
 
 
 def batches_of(
-    posterior: Posterior, latents: xr.DataArray, queries: Sequence[Query], draws: int | None = None
+    posterior: Posterior, latents: xr.DataArray, queries: Sequence[Query], budget: Budget, draws: int | None = None
 ) -> Iterator[Batch]:
+    """Yield the queries in batches. One that the model refuses gets a batch of its own."""
     alike: dict[tuple[Any, ...], list[Query]] = {}
     for query in queries:
         alike.setdefault((needs_model(query.expression), *sorted(query.constants.items())), []).append(query)
     flat = latents.values.reshape(-1, posterior.size)
     pilot = flat[groups.spread(len(flat), PILOT_DRAWS)]
     for (modelled, *_), group in alike.items():
-        reductions = [refined(posterior, pilot, query) for query in group]
+        observe = partial(evaluate, posterior, constants=group[0].constants)
+        reductions = [Reduction(posterior.statement, query) for query in group]
+        try:
+            observe(pilot[:1], [each.observable for each in reductions])
+            reductions = [refined(observe, pilot, each, budget) for each in reductions]
+        except (InputError, InferenceError) as error:
+            if isinstance(error, Disconnected):
+                raise
+            if len(group) == 1:
+                yield Batch(posterior, chosen(posterior, latents, modelled, draws), reductions, refusal=error)
+            for query in group if len(group) > 1 else ():
+                yield from batches_of(posterior, latents, [query], budget, draws)
+            continue
         costly = modelled and sum(len(each.observable.points) for each in reductions) * len(flat) > CHEAP_VALUES
-        yield Batch(
-            chosen(posterior, latents, modelled, SOLVED_DRAWS if costly and draws is None else draws), reductions
-        )
+        count = SOLVED_DRAWS if costly and draws is None else draws
+        yield Batch(posterior, chosen(posterior, latents, modelled, count), reductions)
 
 
-def in_order(answers: Iterable[Answer], queries: Sequence[Query]) -> list[Answer]:
-    return sorted(answers, key=lambda answer: queries.index(answer.query))
+def answered(batches: Mapping[Batch, list[Answer]], queries: Iterable[Query], budget: Budget) -> list[Answer]:
+    """Return the batches' answers, verified, in the order of `queries`. No batch takes all the others' time."""
+    found = {
+        answer.query: answer
+        for number, (batch, answers) in enumerate(batches.items())
+        for answer in batch.verified(answers, budget.share(2 / (1 + len(batches) - number)))
+    }
+    return [found[query] for query in queries]
 
 
 def chosen(posterior: Posterior, latents: xr.DataArray, modelled: bool, draws: int | None) -> xr.DataArray:
-    """As many of the stored draws as are asked for, or as are cheap."""
+    """Return as many of the stored draws as are asked for, or as are cheap."""
     if draws is not None and draws < 1:
         raise InputError("the number of draws must be positive")
     if draws is None and modelled and needs_solves(posterior):
@@ -117,21 +123,11 @@ def chosen(posterior: Posterior, latents: xr.DataArray, modelled: bool, draws: i
     return latents if draws is None else latents.isel(draw=groups.thinned(latents.shape, draws))
 
 
-def _doubts(query: Query, values: np.ndarray, error: float) -> Iterator[Check]:
-    name, failed = f"prediction {query.name}", np.mean(~np.isfinite(values))
-    if failed:
-        detail = f"{failed:.1%} of the draws have no finite value, and are left out"
-        yield Check(name, False, detail, "Check that it is defined at these places and under these constants.", "note")
-    if error:
-        detail = f"with the most points allowed, its error is still about {error:.2g} {query.unit or ''}"
-        yield Check(name, False, detail.strip(), "Split `over` at the feature that is hard to resolve.", "note")
-
-
 def as_dataset(answers: Sequence[Answer]) -> xr.Dataset:
-    """Answers made from fewer draws than others are NaN at the rest."""
+    """Return the answers' draws. Those made from fewer draws than others are NaN at the rest."""
     variables = []
     for answer in answers:
-        query, values = answer.query, answer.values
+        query, values = answer.query, answer.shaped
         if query.count == 1:
             values = values.isel(place=0)
         else:
@@ -145,17 +141,24 @@ def as_dataset(answers: Sequence[Answer]) -> xr.Dataset:
 
 @dataclass(frozen=True, eq=False)
 class Predictions:
-    """What `Result.ask` gives."""
+    """The answers that `Result.ask` gives."""
 
     answers: list[Answer]
 
     @property
     def draws(self) -> xr.Dataset:
+        """A variable for each question, over chain, draw and its places."""
         return as_dataset(self.answers)
 
     @property
+    def resolved(self) -> bool:
+        """Whether every answer can be relied on, as far as the draws can."""
+        return all(answer.resolved.all() for answer in self.answers)
+
+    @property
     def checks(self) -> list[Check]:
-        return [check for answer in self.answers for check in answer.checks]
+        """What is amiss with any answer."""
+        return [check for answer in self.answers for check in answer.checks()]
 
     def to_dict(self) -> dict[str, list[summary.Record]]:
         """As under "predictions" in summary.json."""
@@ -164,7 +167,7 @@ class Predictions:
     def summary(self) -> pd.DataFrame:
         """A row for each prediction and place, with the probabilities of being `above` and `below`."""
         rows = [
-            {"name": name, **each["at"], **{key: each[key] for key in (*summary.FIGURES, "unit")}}
+            {"name": name, **each["at"], **{key: each[key] for key in (*summary.FIGURES, "unit", "error", "resolved")}}
             | {key: each[key] for key in summary.WIDENED if key in each}
             | {chance["event"].split()[0]: chance["probability"] for chance in each["chances"]}
             for name, figures in self.to_dict().items()
@@ -187,6 +190,7 @@ def ask(
     constants: Mapping[str, Any],
     draws: int | None,
 ) -> Predictions:
+    """Answer the questions `asked`, or the problem's own. If the model refuses them all, raise its error."""
     stated = questions.own_questions(problem) if asked is None else problem.replace(predict=dict(asked)).predict
     changed = {
         name: each.model_copy(update={"constants": each.constants | dict(constants)}) for name, each in stated.items()
@@ -194,5 +198,13 @@ def ask(
     queries = questions.queries_of(problem, changed)
     if not queries:
         raise InputError("there is nothing to predict: the problem has no [predict] section, and no question was given")
-    batches = batches_of(posterior, latents, queries, draws)
-    return Predictions(in_order((each for batch in batches for each in batch.answers(posterior)), queries))
+    batches = list(batches_of(posterior, latents, queries, Budget(), draws))
+    if all(batch.refusal for batch in batches):
+        raise batches[0].refusal or InputError
+    unverified = {batch: batch.unverified(Budget()) for batch in batches}
+    return Predictions(answered(unverified, queries, refinement_budget(problem)))
+
+
+def refinement_budget(problem: Problem) -> Budget:
+    """Return the time for refining answers from a stored result: that of its run, and at least ten minutes."""
+    return Budget.of(max(problem.engine.max_time, _REFINING))

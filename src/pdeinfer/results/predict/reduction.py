@@ -1,16 +1,16 @@
 """A query over enough points: its value, integral, mean or extreme for each draw."""
 
-import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
 from pdeinfer.posterior.model import Observable
-from pdeinfer.posterior.posterior import Posterior
 from pdeinfer.problem.questions import Query
 from pdeinfer.problem.statement import Statement
-from pdeinfer.results.predict.evaluation import BATCH_VALUES, evaluate
+from pdeinfer.results.budget import Budget
+from pdeinfer.results.predict.evaluation import BATCH_VALUES, Observe
 from pdeinfer.results.predict.quadrature import Rule, rule_of
 
 MOST_POINTS = 70_000
@@ -19,17 +19,28 @@ TOLERANCE = 0.03  # of the error, in sd of the answer
 
 @dataclass(frozen=True, eq=False)
 class Reduction:
+    """A query with a quadrature rule over its ranges."""
+
+    statement: Statement
     query: Query
-    rule: Rule
-    observable: Observable
+    level: int = 0
     error: float = 0.0  # the estimate of it, if that is above the tolerance
 
-    @staticmethod
-    def at_level(statement: Statement, query: Query, level: int) -> "Reduction":
-        rule = rule_of(statement, query, level)
-        everywhere = Rule(dict(query.places), np.ones(query.count)).times(rule)
-        points = points_of(statement, everywhere.coordinates, len(everywhere.weights))
-        return Reduction(query, rule, Observable(query.expression, points, query.side))
+    @cached_property
+    def rule(self) -> Rule:
+        return rule_of(self.statement, self.query, self.level)
+
+    @cached_property
+    def observable(self) -> Observable:
+        """The expression at the rule's points, for each place. A coordinate that is not given does not matter."""
+        at, weights, _ = Rule(dict(self.query.places), np.ones(self.query.count)).times(self.rule)
+        columns = [np.broadcast_to(at.get(axis.name, axis.low), len(weights)) for axis in self.statement.domain.axes]
+        return Observable(self.query.expression, np.column_stack(columns), self.query.side)
+
+    @property
+    def measure(self) -> float:
+        """The answer for an expression that is one everywhere."""
+        return self.rule.weights.sum() if self.query.question.reduction == "integral" else 1.0
 
     def __call__(self, values: np.ndarray) -> np.ndarray:
         """(draw, point) -> (draw, place)"""
@@ -55,39 +66,32 @@ class Reduction:
         return gain.reshape(len(values), -1)
 
 
-def refined(posterior: Posterior, pilot: np.ndarray, query: Query) -> Reduction:
-    """The first that a finer one confirms on the latents `pilot`; else the finest, with its error."""
-    coarse = Reduction.at_level(posterior.statement, query, 0)
-    if not query.ranges:
+def refined(observe: Observe, pilot: np.ndarray, coarse: Reduction, budget: Budget) -> Reduction:
+    """Return the first rule that a finer one confirms on the latents `pilot`; else the finest, with its error."""
+    if not coarse.query.ranges or coarse.error:
         return coarse
-    (before,) = evaluate(posterior, pilot, [coarse.observable], query.constants)
-    for level in itertools.count(1):
-        fine = Reduction.at_level(posterior.statement, query, level)
-        (after,) = evaluate(posterior, pilot, [fine.observable], query.constants)
+    (before,) = observe(pilot, [coarse.observable])
+    while budget.allows():
+        fine = replace(coarse, level=coarse.level + 1)
+        (after,) = observe(pilot, [fine.observable])
         answers, errors = fine(after), np.maximum(abs(fine(after) - coarse(before)), coarse.missed(before))
         solved = np.isfinite(errors).all(axis=1)
         if not solved.any():
-            break
-        allowed = TOLERANCE * answers[solved].std(axis=0) + 1e-6 * abs(answers[solved]).max(axis=0)
-        if np.all(errors[solved] <= allowed):
-            break
-        if len(fine.observable.points) * 2 ** len(query.ranges) > MOST_POINTS:
+            return coarse
+        if np.all(errors[solved] <= TOLERANCE * answers[solved].std(axis=0) + 1e-6 * abs(answers[solved]).max(axis=0)):
+            return coarse
+        if len(fine.observable.points) * 2 ** len(fine.query.ranges) > MOST_POINTS:
             return replace(fine, error=errors[solved].max())
         coarse, before = fine, after
-    return coarse
+    return replace(coarse, error=np.inf)
 
 
-def reduce_all(posterior: Posterior, latents: np.ndarray, reductions: Sequence[Reduction]) -> list[np.ndarray]:
-    """(draw, place) for each. They must change the same constants."""
-    observables, constants = [each.observable for each in reductions], reductions[0].query.constants
+def reduce_all(observe: Observe, latents: np.ndarray, reductions: Sequence[Reduction]) -> list[np.ndarray]:
+    """Return an array (draw, place) for each reduction, from shared solves."""
+    observables = [each.observable for each in reductions]
     step = max(1, BATCH_VALUES // sum(len(observable.points) for observable in observables))
     parts = []
     for start in range(0, len(latents), step):
-        values = evaluate(posterior, latents[start : start + step], observables, constants)
+        values = observe(latents[start : start + step], observables)
         parts.append([reduce(each) for reduce, each in zip(reductions, values, strict=True)])
     return [np.concatenate(each) for each in zip(*parts, strict=True)]
-
-
-def points_of(statement: Statement, coordinates: Mapping[str, np.ndarray], count: int) -> np.ndarray:
-    """A coordinate that is not given does not matter to the expression."""
-    return np.column_stack([np.broadcast_to(coordinates.get(a.name, a.low), count) for a in statement.domain.axes])

@@ -9,6 +9,7 @@ import xarray as xr
 from pdeinfer.problem.questions import queries_of
 from pdeinfer.problem_file import Problem
 from pdeinfer.results import summary
+from pdeinfer.results.budget import Budget
 from pdeinfer.results.report import description, plots, typeset
 from pdeinfer.results.store import groups
 
@@ -31,7 +32,7 @@ def card(record: summary.Record) -> str:
     return _template("card.html").render(record=record)
 
 
-def page(tree: xr.DataTree, record: summary.Record, problem: Problem) -> str:
+def page(tree: xr.DataTree, record: summary.Record, problem: Problem, budget: Budget) -> str:
     """Return the text of report.html."""
     offers = plots.available(tree, record)
     if all(table.attrs["shows"] and len(table.coords) == 1 for table in groups.examined_tables(tree)):
@@ -40,10 +41,13 @@ def page(tree: xr.DataTree, record: summary.Record, problem: Problem) -> str:
         offers.pop("pairs", None)  # slow to draw
     images, undrawn = {}, {}
     for name, draw in offers.items():
+        if not budget.allows():
+            undrawn[name] = f"the time ran out. result.plot({name!r}) draws it from the saved result."
+            continue
         try:
             images[name] = base64.b64encode(draw().svg().encode()).decode()
         except Exception as error:  # wild draws can defeat a plot, and that must not cost the run its result
-            undrawn[name] = repr(error)
+            undrawn[name] = str(error)
     return _template("report.html").render(
         record=record,
         problem=problem,

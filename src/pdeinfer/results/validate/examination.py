@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -14,7 +15,8 @@ from pdeinfer.posterior.posterior import Posterior
 from pdeinfer.problem.measurements import subset
 from pdeinfer.problem.series import series
 from pdeinfer.problem.statement import Statement, Table
-from pdeinfer.results.predict.evaluation import evaluate
+from pdeinfer.results.budget import Budget
+from pdeinfer.results.predict.evaluation import evaluate, in_time
 from pdeinfer.results.predict.new_sensors import NewSensors
 from pdeinfer.results.store import groups
 from pdeinfer.results.validate import validation
@@ -30,6 +32,7 @@ class Examination:
     """The data beside what the draws and the prior predict for them."""
 
     posterior: Posterior
+    kept: np.ndarray  # those of each chain's draws that the time allowed
     latents: np.ndarray  # of the solved draws
     comparisons: list[validation.Comparison]  # of the solved draws: fitted tables, then held-out ones
     rows: list[np.ndarray]  # those examined of each table
@@ -44,17 +47,22 @@ class Examination:
         latents: np.ndarray,
         alongside: Mapping[object, Sequence[Observable]],
         rng: np.random.Generator,
+        budget: Budget,
     ) -> Self:
-        """Solve for `latents`. `alongside` are other observables that are to share the solves."""
-        statement, count = posterior.statement, len(latents)
+        """Solve for `latents` (chain, draw, size). `alongside` are other observables that are to share the solves."""
+        statement = posterior.statement
         examined = [examined_rows(table) for table in (*statement.tables, *statement.held_out)]
         rows, tables = [kept for kept, _ in examined], [table for _, table in examined]
         observables = observables_of(tables)
-        values = evaluate(posterior, latents, observables + [each for parts in alongside.values() for each in parts])
+        asked = observables + [each for parts in alongside.values() for each in parts]
+        kept, values = in_time(posterior, partial(evaluate, posterior, observables=asked), latents, budget)
+        latents = latents[:, kept].reshape(len(latents) * len(kept), posterior.size)
         predicted, others = values[: len(tables)], iter(values[len(tables) :])
         drawn = rng.standard_normal((0 if posterior.model.traits.near_fit_only else PRIOR_DRAWS, posterior.size))
-        prior = evaluate(posterior.rough, drawn, observables)
-        solved = _finite(predicted, count)
+        prior, solve = [each[:0] for each in predicted], partial(evaluate, posterior.rough, observables=observables)
+        if len(drawn) and budget.allows():
+            prior = in_time(posterior.rough, solve, np.stack(np.split(drawn, 4)), budget.share(0.3))[1]
+        solved = _finite(predicted, len(latents))
         comparisons, fitted = [], len(statement.tables)
         noise_latents = posterior.split(latents)[1][solved].astype(float)
         for held_out, part in ((False, slice(fitted)), (True, slice(fitted, None))):
@@ -63,9 +71,11 @@ class Examination:
                 usable = [each[solved] for each in predicted[part]]
                 sensors = NewSensors.of(noise, tables[part], statement.tables if held_out else ())
                 comparisons += validation.compare(sensors, tables[part], usable, noise_latents, rng, held_out)
-        finite = _finite(prior, len(drawn))
+        finite = _finite(prior, len(prior[0]) if prior else 0)
         shared = {name: [next(others) for _ in parts] for name, parts in alongside.items()}
-        return cls(posterior, latents[solved], comparisons, rows, [each[finite] for each in prior], solved, shared)
+        return cls(
+            posterior, kept, latents[solved], comparisons, rows, [each[finite] for each in prior], solved, shared
+        )
 
     def checks(self) -> list[Check]:
         """Return a check of the share of draws that could not be solved, if there are any."""

@@ -8,8 +8,9 @@ from pdeinfer.models.collocation.basis.scales import centres, half_widths
 from pdeinfer.models.collocation.basis.sites import Site
 from pdeinfer.models.collocation.equations.points import Collocation
 from pdeinfer.posterior.checks import Check
-from pdeinfer.posterior.model import ForwardModel, Observable
+from pdeinfer.posterior.model import Constants, ForwardModel, Observable
 from pdeinfer.problem.statement import Domain
+from pdeinfer.symbolic.algebra import subtract
 
 _DRAWS = 24
 _LIMIT = 0.05
@@ -44,6 +45,17 @@ def residual_check(model: ForwardModel, collocation: Collocation, latents: np.nd
     detail = f'"{worst.text}" misses most, by {max(misses):.2%} of its terms at new points; the limit is {_LIMIT:.0%}'
     advice = 'Check that the conditions agree with each other and are smooth, or use model = "elements".'
     return Check("equations", bool(max(misses) <= _LIMIT), detail, advice)
+
+
+def residuals_at(
+    model: ForwardModel, collocation: Collocation, latents: np.ndarray, points: np.ndarray, constants: Constants
+) -> np.ndarray:
+    """Return `ForwardModel.residuals` of the equations that hold inside the domain."""
+    equations = collocation.statement.equations
+    inner = [index for index, each in enumerate(equations) if each.side is None and not each.initial]
+    observables = [Observable(subtract(equations[index].left, equations[index].right), points) for index in inner]
+    misses = np.reshape(model.observe_each(latents, observables, constants), (len(inner), len(latents), len(points)))
+    return np.max(abs(misses.mean(axis=1)) / collocation.sizes(latents[0])[inner, None], axis=0, initial=0)
 
 
 def _smoothed_size(domain: Domain, site: Site, values: np.ndarray) -> float:

@@ -13,7 +13,7 @@ from pdeinfer.models.collocation.basis.reading import Reader
 from pdeinfer.models.collocation.basis.sites import observable_sites, prior_of
 from pdeinfer.models.collocation.equations.points import Collocation
 from pdeinfer.models.collocation.equations.reference import Reference, equations_state
-from pdeinfer.models.collocation.equations.residuals import residual_check
+from pdeinfer.models.collocation.equations.residuals import residual_check, residuals_at
 from pdeinfer.models.collocation.equations.solver import ImplicitDerivative, Solver, UpdatePolicy
 from pdeinfer.posterior.checks import Check
 from pdeinfer.posterior.model import Constants, ForwardModel, Linearization, Observable, Observables, Traits
@@ -96,6 +96,7 @@ class SolvedBasis(ForwardModel):
             thread_safe=True,
             near_fit_only=True,
             overparameterised=self.kind == "network",
+            collocated=True,
             cost_per_row=True,
         )
 
@@ -156,6 +157,9 @@ class SolvedBasis(ForwardModel):
                     f"the {self.kind} model cannot change {constant}, as the equations and conditions do not determine "
                     'the solution; state the missing conditions, or use model = "elements"'
                 )
+
+    def residuals(self, latents: np.ndarray, points: np.ndarray, constants: Constants = None) -> np.ndarray:
+        return residuals_at(self, self.collocation, latents, points, constants)
 
     def checks(self, latents: np.ndarray) -> list[Check]:
         return [

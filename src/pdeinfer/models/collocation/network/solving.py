@@ -19,7 +19,7 @@ from pdeinfer.models.collocation.basis.reading import Reader
 from pdeinfer.models.collocation.basis.sites import prior_of
 from pdeinfer.models.collocation.equations.points import Collocation
 from pdeinfer.models.collocation.equations.reference import Reference, equations_state
-from pdeinfer.models.collocation.equations.residuals import residual_check
+from pdeinfer.models.collocation.equations.residuals import residual_check, residuals_at
 from pdeinfer.models.collocation.equations.solved import SolvedBasis
 from pdeinfer.models.collocation.equations.solver import UpdatePolicy
 from pdeinfer.models.collocation.kernel.enrichment import EnrichedBasis
@@ -119,7 +119,14 @@ class SolvingNetwork(ForwardModel):
 
     @property
     def traits(self) -> Traits:
-        return Traits(self.kind, differentiable=False, thread_safe=True, near_fit_only=True, overparameterised=True)
+        return Traits(
+            self.kind,
+            differentiable=False,
+            thread_safe=True,
+            near_fit_only=True,
+            overparameterised=True,
+            collocated=True,
+        )
 
     def widened(self) -> None:
         return None
@@ -147,6 +154,9 @@ class SolvingNetwork(ForwardModel):
         changes = np.flatnonzero((latents[1:, self.inner :] != latents[:-1, self.inner :]).any(axis=1)) + 1
         for run in np.split(np.asarray(latents, float), changes):
             yield run[0, self.inner :], run[:, : self.inner]
+
+    def residuals(self, latents: np.ndarray, points: np.ndarray, constants: Constants = None) -> np.ndarray:
+        return residuals_at(self, self.collocation, latents, points, constants)
 
     def checks(self, latents: np.ndarray) -> list[Check]:
         return [

@@ -1,0 +1,131 @@
+"""The draws that answer one question, with their numerical error and its tolerance."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import xarray as xr
+
+from pdeinfer.posterior.checks import Check
+from pdeinfer.problem.questions import Query
+from pdeinfer.results import summary
+from pdeinfer.results.predict.reduction import Reduction
+
+_OF_SD = 0.1
+_OF_VALUE = 0.002
+_ZERO = 1e-6  # of an expression's size over the domain: no solver tells a smaller answer from zero
+_MOST_UNDEFINED = 0.01  # of the draws
+
+
+def distance(values: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Return the rms difference over draws: zero where neither has a value, and infinite where only one has."""
+    differences = np.where(np.isfinite(values) | np.isfinite(others), values - others, 0.0)
+    return np.nan_to_num(np.sqrt(np.mean(differences**2, axis=0)), nan=np.inf, posinf=np.inf)
+
+
+@dataclass(frozen=True, eq=False)
+class Answer:
+    """A query's values (draw, place), chain after chain."""
+
+    reduction: Reduction
+    values: np.ndarray
+    draws: np.ndarray  # the numbers of those that each chain gives
+    error: np.ndarray | None = None  # of the discretisation at each place, where there is one to estimate
+    scale: float = 0.0  # the answer that the expression's size over the domain would give
+    pooled: bool = False  # whether the places are judged together, as a picture of a field
+    doubt: str = ""  # any other reason not to rely on it
+    advice: str = ""
+    widened: np.ndarray | None = None  # (2, place): the 95% interval with the model's error
+
+    @property
+    def query(self) -> Query:
+        return self.reduction.query
+
+    @property
+    def shaped(self) -> xr.DataArray:
+        """The values over chain, draw and place."""
+        values = self.values.reshape(-1, len(self.draws), self.query.count)
+        return xr.DataArray(values, {"chain": np.arange(len(values)), "draw": self.draws}, ("chain", "draw", "place"))
+
+    @cached_property
+    def _tolerance(self) -> np.ndarray:
+        """The interquartile range stands for the sd where heavy tails would inflate that."""
+        finite = np.isfinite(self.values)
+        typical = self.values[finite.argmax(axis=0), np.arange(self.query.count)]
+        values = np.nan_to_num(np.where(finite, self.values, typical), posinf=0, neginf=0)
+        low, median, high = np.quantile(values, [0.25, 0.5, 0.75], axis=0)
+        return np.maximum(_OF_SD * np.minimum(values.std(axis=0), (high - low) / 1.35), _OF_VALUE * abs(median))
+
+    def excess(self, error: np.ndarray, zero: float = _ZERO) -> np.ndarray:
+        """Return `error` over the tolerance at each place, which is at least `zero` times the scale."""
+        tolerance = np.maximum(self._tolerance, zero * self.scale + 1e-300)
+        if self.pooled:
+            return np.full(len(tolerance), np.sqrt(np.mean(error**2)) / (np.sqrt(np.mean(tolerance**2)) + 1e-300))
+        return error / tolerance
+
+    @cached_property
+    def total_error(self) -> np.ndarray:
+        """Of the discretisation and the quadrature, at each place."""
+        return np.zeros(self.query.count) + self.reduction.error + (0.0 if self.error is None else self.error)
+
+    @cached_property
+    def _undefined(self) -> np.ndarray:
+        """The share of draws at each place. A picture may reach beyond a mesh."""
+        shares = np.mean(~np.isfinite(self.values), axis=0)
+        return shares * (shares < 1) if self.pooled and shares.min() < 1 else shares
+
+    @cached_property
+    def resolved(self) -> np.ndarray:
+        """Whether the answer can be relied on, at each place."""
+        return (self.excess(self.total_error) <= 1) & (self._undefined <= _MOST_UNDEFINED) & (not self.doubt)
+
+    def checks(self) -> Iterator[Check]:
+        """Yield what is amiss. It decides on trust if the answer is not resolved, and else is a note."""
+        name, error = summary.PREDICTION + self.query.name, self.total_error
+        excess = self.excess(error, 0.0 if self.resolved.all() else _ZERO)
+        amount = f"{error[excess.argmax()]:.2g} {self.query.unit or ''}".strip()
+        if self.doubt:
+            yield Check(name, False, self.doubt, self.advice)
+            return
+        if undefined := self._undefined.max():
+            detail = f"{undefined:.1%} of the draws have no finite value, and are left out"
+            advice = "Check that it is defined at these places and under these constants."
+            yield Check(name, False, detail, advice, "trusted" if undefined > _MOST_UNDEFINED else "note")
+        if self.excess(error).max() > 1:
+            limit = f"over {_OF_SD} of its sd and {_OF_VALUE:.1%} of its value"
+            detail = f"its error is still about {amount}, {limit}" if error.max() < np.inf else "its error is unknown"
+            advice = "Split `over` at the feature that is hard to resolve." if self.reduction.error else self.advice
+            yield Check(name, False, detail, advice)
+        elif excess.max() > 1 and (abs(self.values[:, excess.argmax()]) > _ZERO * self.scale / 1000).any():
+            yield Check(name, False, f"it is near zero, and known only to within {amount}", verdict="note")
+
+    def figures(self) -> list[summary.Record]:
+        """Return the entry of summary.json for each place."""
+        return [self._at(place) for place in range(self.query.count)]
+
+    def _at(self, place: int) -> summary.Record:
+        values = self.values[np.isfinite(self.values[:, place]), place]
+        figures = summary.figures_of(values)
+        if self.widened is not None:
+            figures |= zip(summary.WIDENED, self.widened[:, place], strict=True)
+        return figures | {
+            "unit": self.query.unit,
+            "at": {axis: at[place] for axis, at in self.query.places.items()},
+            "chances": [_chance(values, self.query, side) for side in self.query.thresholds if len(values) > 1],
+            "error": None if self.error is None and not self.reduction.error else self.total_error[place],
+            "resolved": self.resolved[place],
+        }
+
+
+def _chance(values: np.ndarray, query: Query, side: str) -> summary.Record:
+    """With Wilson's 95% interval for the Monte Carlo error, from the effective number of draws by batch means."""
+    threshold = query.thresholds[side]
+    share = np.mean(values > threshold if side == "above" else values < threshold)
+    batches = np.array([batch.mean() for batch in np.array_split(values, min(20, len(values)))])
+    count = min(len(values), len(batches) * values.var() / batches.var()) if batches.var() else len(values)
+    weight = 1.96**2 / count
+    middle, half = share + weight / 2, np.sqrt(weight * share * (1 - share) + weight**2 / 4)
+    low, high = (middle - half) / (1 + weight), (middle + half) / (1 + weight)
+    event = f"{side} {threshold:g} {query.unit or ''}".strip()
+    return {"event": event, "probability": share, "low": max(low, 0), "high": min(high, 1)}

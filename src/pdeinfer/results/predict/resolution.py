@@ -1,0 +1,219 @@
+"""Each answer's own discretisation error: estimated on a few draws, refined away, and taken out of all the others.
+
+Two grids can agree and both be wrong, so a third must show that the differences fall. The draws then get a
+multifidelity correction: a regression on a few fine solves, which is frozen and must foresee new ones.
+"""
+
+import itertools
+import math
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+
+from pdeinfer.errors import InputError
+from pdeinfer.posterior.refinement import Refinable, refine
+from pdeinfer.results.budget import Budget
+from pdeinfer.results.predict.answer import Answer, distance
+from pdeinfer.results.predict.reduction import reduce_all, refined
+
+_PILOT = 3  # draws on which errors are estimated
+_AIM = 0.7  # of the tolerance; the rest is the correction's
+_CHEAP = 4e5  # the work of a solve that may be made just to be sure
+_ALL_CHEAP = 1e7  # of all draws together, up to which solving them beats a regression
+_FALL = 0.8  # the largest ratio of successive differences that shows convergence
+_NOISE = 1e-3  # of the tolerance: a smaller difference need not fall
+_NEGLIGIBLE = 0.1  # of the tolerance: a smaller difference is not worth a costly third grid
+_UNCONFIRMED = 2.0  # the error over the first difference, where there is no second
+_ROUNDING = 1e-10  # of an expression's size, down to which cheap models chase a tiny answer
+_HOPELESS = 5  # refinements, after which a solve that still fails is given up
+_ROUNDS = 3
+_REGRESSORS = 8  # latents
+_HIGHEST_DEGREE = 8
+
+
+def resolved(
+    model: Refinable, latents: np.ndarray, answers: Sequence[Answer], budget: Budget, rounds: int = _ROUNDS
+) -> Iterator[Answer]:
+    """Yield `answers`, which a cheaper model gave at `latents`, corrected where needed and with their errors.
+
+    They are refined together while that is cheap, and then one by one, so that a hopeless one costs no other.
+    """
+    draws = _Draws(latents)
+    level = refine(_Level(model, latents[draws.order[:_PILOT]], answers, budget.share(0.6)), stop=lambda: False)
+    done = [each for each in answers if len(answers) == 1 or level.is_enough(each)]
+    rest = sorted((each for each in answers if each not in done), key=level.size)
+    for before, answer in zip(done, _corrected(level, draws, done, budget), strict=True):
+        if rounds > 1 and level.is_enough(before) and answer.values is not before.values and not budget.refused:
+            # The corrected draws may have a smaller sd, and the finer solution may need more points.
+            reduction = refined(level.model.observe_each, latents[draws.order[: 2 * _PILOT]], answer.reduction, budget)
+            if reduction.level != answer.reduction.level or not answer.resolved.all():
+                rest.insert(0, replace(answer, reduction=reduction))
+                continue
+        yield answer
+    finest = level.model
+    del level  # with the finer models that it has tried
+    for number, answer in enumerate(rest):
+        yield from resolved(finest, latents, [answer], budget.share(2 / (1 + len(rest) - number)), rounds - 1)
+
+
+@dataclass(eq=False)
+class _Level:
+    """A `Level`: the answers at the `pilot` draws, on one discretisation."""
+
+    model: Refinable
+    pilot: np.ndarray
+    answers: Sequence[Answer]
+    budget: Budget
+    depth: int = 0
+    seconds: float = field(default=0.0, init=False)
+    _ahead: dict[str, "_Level | None"] = field(default_factory=dict, init=False)
+
+    @cached_property
+    def values(self) -> dict[Answer, np.ndarray]:
+        started = time.monotonic()
+        values = reduce_all(self.model.observe_each, self.pilot, [each.reduction for each in self.answers])
+        self.seconds = time.monotonic() - started
+        return dict(zip(self.answers, values, strict=True))
+
+    @property
+    def is_cheap(self) -> bool:
+        return self.model.traits.work <= _CHEAP
+
+    def ahead(self, direction: str) -> "_Level | None":
+        """The next level in a direction, if there is one and the time allows its solves."""
+        if direction not in self._ahead:
+            self._ahead[direction] = None
+            try:
+                model = self.model.finer(direction, [each.reduction.observable for each in self.answers])
+            except InputError:  # past a limit of size
+                return None
+            if model is not None and self.values:
+                growth = max(model.traits.work, 1) / max(self.model.traits.work, 1)
+                if self.budget.allows(self.seconds * growth**1.5):
+                    self._ahead[direction] = replace(self, model=model, depth=self.depth + 1)
+        return self._ahead[direction]
+
+    def _change(self, direction: str, answer: Answer) -> np.ndarray:
+        own, ahead = self.values[answer], self.ahead(direction)
+        fails = np.isnan(own).all(axis=1).any() and self.depth < _HOPELESS
+        if ahead is None or (fails and self.model.directions[direction].stabilises):
+            return np.full(own.shape[1], np.inf)
+        return distance(own, ahead.values[answer])
+
+    def _size(self, answer: Answer, error: np.ndarray) -> float:
+        return float(np.max(answer.excess(error, _ROUNDING) if self.is_cheap else answer.excess(error)))
+
+    def _estimates(self, answer: Answer) -> Iterator[tuple[str, np.ndarray, bool]]:
+        """Each direction's error, as the sum of a geometric series, and whether its differences fail to fall."""
+        directions = [name for name, each in self.model.directions.items() if not each.adds_latents]
+        firsts = {name: self._change(name, answer) for name in directions}
+        too_coarse = self._size(answer, sum(firsts.values(), np.zeros(1))) > _AIM
+        for name, first in firsts.items():
+            ahead, size = self.ahead(name), self._size(answer, first)
+            unasked = too_coarse or ahead is None or (size <= _NEGLIGIBLE and not ahead.is_cheap)
+            if unasked or not (ahead and (third := ahead.ahead(name)) and third.model.affordable):
+                yield name, _UNCONFIRMED * first, False
+                continue
+            second = ahead._change(name, answer)
+            ratio = self._size(answer, second) / max(size, _NOISE)
+            yield name, first + second / (1 - min(ratio, 0.9)), ratio > _FALL and ahead.is_cheap
+
+    def error(self, answer: Answer) -> np.ndarray:
+        return sum((error for _, error, _ in self._estimates(answer)), np.zeros(answer.query.count))
+
+    def size(self, answer: Answer) -> float:
+        return self._size(answer, self.error(answer))
+
+    def is_enough(self, answer: Answer) -> bool:
+        return self.size(answer) <= _AIM
+
+    def excess(self) -> dict[str, float]:
+        excess: dict[str, float] = {}
+        for answer in self.answers:
+            estimates = list(self._estimates(answer))
+            weight = 0.0 if self.is_enough(answer) else len(estimates) / _AIM
+            for name, error, stalls in estimates:
+                ahead = self.ahead(name)
+                if ahead and ahead.model.affordable and not self.model.directions[name].fixed:
+                    own = weight and weight * self._size(answer, error)
+                    excess[name] = max(excess.get(name, 0.0), own, 2.0 * stalls)
+        return excess
+
+    def refined(self, directions: Sequence[str]) -> "_Level | None":
+        level = self
+        for name in directions:
+            ahead = level.ahead(name)
+            if ahead and ahead.model.affordable and (ahead.is_cheap or len(self.answers) == 1):
+                level = ahead
+        return None if level is self or self.budget.refused else level
+
+
+@dataclass(frozen=True, eq=False)
+class _Draws:
+    """The latent vectors as a design for regression."""
+
+    latents: np.ndarray
+
+    @cached_property
+    def _scores(self) -> np.ndarray:
+        leading = self.latents[:, :_REGRESSORS]
+        return (leading - leading.mean(axis=0)) / (3 * leading.std(axis=0) + 1e-300)
+
+    @cached_property
+    def order(self) -> np.ndarray:
+        """Farthest-point order from the middle, so that the first few reach every tail and mode."""
+        order, gaps = [np.argmin(np.linalg.norm(self._scores, axis=1))], np.full(len(self.latents), np.inf)
+        while len(order) < len(gaps):
+            gaps = np.minimum(gaps, np.linalg.norm(self._scores - self._scores[order[-1]], axis=1))
+            gaps[order[-1]] = -1
+            order.append(np.argmax(gaps))
+        return np.array(order)
+
+    def corrected(self, cheap: np.ndarray, fine: np.ndarray) -> np.ndarray:
+        """`cheap` plus its difference to `fine` at the first draws, regressed on itself and on a polynomial."""
+        known, size = self.order[: len(fine)], self._scores.shape[1]
+        degrees = [each for each in range(_HIGHEST_DEGREE + 1) if math.comb(size + each, each) < 2 * len(known) / 3]
+        terms = (term for each in degrees for term in itertools.combinations_with_replacement(range(size), each))
+        basis = np.column_stack([self._scores[:, list(term)].prod(axis=1) for term in terms])
+        smoother, own = basis @ np.linalg.pinv(basis[known]), np.nan_to_num(cheap)
+        difference = np.nan_to_num(fine) - own[known]
+        trend, rest = smoother @ difference, own - smoother @ own[known]
+        ridge = 1e-12 * np.sum(own[known] ** 2, axis=0) + 1e-300
+        slope = np.sum(rest[known] * difference, axis=0) / (np.sum(rest[known] ** 2, axis=0) + ridge)
+        return cheap + trend + slope * rest
+
+
+def _corrected(level: _Level, draws: _Draws, answers: Sequence[Answer], budget: Budget) -> list[Answer]:
+    """Fine solves are doubled until the latest were foreseen, or until every draw has one."""
+    order, fine = draws.order, {each: level.values[each] for each in answers}
+    advice = "Raise --max-time." if level.budget.refused else "Ask farther from any singularity, or fix no resolution."
+    found = {each: replace(each, error=level.error(each), advice=advice) for each in answers}
+    known, seconds = 0, level.seconds
+    while fine:
+        count = len(next(iter(fine.values())))
+        more = count if level.model.traits.work * len(order) > _ALL_CHEAP else len(order)
+        late = count < len(order) and not budget.allows(seconds * min(more / count, 4))
+        for each, values in list(fine.items()):
+            answer, error = found[each], level.error(each)
+            miss = distance(answer.values[order[known:count]], values[known:])
+            allowed = max(1 - answer.excess(error).max(), 1 - _AIM) if not known else 1 - _AIM
+            is_foreseen = answer.excess(miss).max() <= allowed
+            if known or not is_foreseen:
+                corrected = answer.values if is_foreseen else draws.corrected(each.values, values)
+                corrected[order[:count]] = values
+                answer = replace(answer, values=corrected)
+            if is_foreseen or late or count == len(order):
+                error = error + miss if is_foreseen or late else error
+                answer = replace(answer, error=error, advice="Raise --max-time." if late else advice)
+                del fine[each]
+            found[each] = answer
+        if fine:
+            started, known = time.monotonic(), count
+            solved = draws.latents[order[count : count + more]]
+            values_of = reduce_all(level.model.observe_each, solved, [each.reduction for each in fine])
+            fine = {each: np.vstack([fine[each], new]) for each, new in zip(fine, values_of, strict=True)}
+            seconds = 2 * (time.monotonic() - started)
+    return [found[each] for each in answers]

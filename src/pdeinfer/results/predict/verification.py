@@ -1,0 +1,105 @@
+"""How the answers of each kind of model are verified: by refining it, against the elements, or by its residual."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+
+from pdeinfer.errors import InferenceError, InputError
+from pdeinfer.models import registry
+from pdeinfer.posterior.model import Cost, ForwardModel, Observable
+from pdeinfer.posterior.outputs import probe_points
+from pdeinfer.posterior.posterior import Posterior
+from pdeinfer.posterior.refinement import Refinable
+from pdeinfer.problem.settings import ModelSettings
+from pdeinfer.progress import unwatched
+from pdeinfer.results.budget import Budget
+from pdeinfer.results.predict.answer import Answer
+from pdeinfer.results.predict.evaluation import layers_of
+from pdeinfer.results.predict.resolution import resolved
+from pdeinfer.results.store import groups
+from pdeinfer.symbolic.algebra import ONE
+from pdeinfer.symbolic.calculus import leaves, substitute
+from pdeinfer.symbolic.expression import Field, Normal
+
+_COMPARED_DRAWS = 64
+_RESIDUAL_DRAWS = 8
+_RESIDUAL_POINTS = 200
+_MOST_RESIDUAL = 0.05  # of an equation's terms
+
+
+def verified(posterior: Posterior, latents: np.ndarray, answers: Sequence[Answer], budget: Budget) -> list[Answer]:
+    """Return `answers` with their errors, in any order. They are those of `latents`, under the same constants."""
+    model, latents = layers_of(posterior.model)[-1], posterior.split(latents)[0].astype(float)
+    asked = [each for each in answers if any(isinstance(leaf, Field) for leaf in leaves(each.query.expression))]
+    exact = [each for each in answers if each not in asked]
+    refinable = isinstance(model, Refinable) and model.traits.cost < Cost.SECONDS
+    if not asked or not (refinable or model.traits.collocated):
+        return list(answers)
+    if not budget.allows():
+        doubt = "the time ran out before its error was estimated"
+        return exact + [replace(each, doubt=doubt, advice="Raise --max-time.") for each in asked]
+    if refinable:
+        return [*exact, *_refined(posterior, model, latents, asked, budget)]
+    with suppress(InputError, InferenceError):  # the elements cannot solve this problem
+        if elements := _elements(posterior, model):
+            return [*exact, *_against(elements, posterior, latents, asked, budget)]
+    return exact + [_by_residual(model, latents, each) for each in asked]
+
+
+def _refined(
+    posterior: Posterior, model: ForwardModel, latents: np.ndarray, answers: Sequence[Answer], budget: Budget
+) -> Iterator[Answer]:
+    model, points = model.with_constants(answers[0].query.constants), probe_points(posterior.statement)
+    assert isinstance(model, Refinable)
+    normals = {Normal(axis): ONE for axis in posterior.statement.domain.names}
+    anywhere = [Observable(substitute(each.query.expression, normals), points) for each in answers]
+    scaled = []
+    for answer, values in zip(answers, model.observe_each(latents[:1], anywhere), strict=True):
+        finite = abs(values[np.isfinite(values)])
+        size = np.quantile(finite, 0.9) if finite.size else 0.0  # not the largest, which may be singular
+        scaled.append(replace(answer, scale=float(size * answer.reduction.measure)))
+    return resolved(model, latents, scaled, budget)
+
+
+def _elements(posterior: Posterior, model: ForwardModel) -> Refinable | None:
+    """Finite elements with the unknowns of `model`, unless they need more, such as an initial state."""
+    elements = registry.builder("elements").build(
+        posterior.statement, ModelSettings.model_construct(), posterior.noise, 0, unwatched, lambda: False, "auto"
+    )
+    for name in [name for name, each in elements.directions.items() if each.adds_latents]:
+        while elements.size < model.prior.size and (finer := elements.finer(name)):
+            elements = finer
+    return elements if elements.prior.functions.keys() == model.prior.functions.keys() else None
+
+
+def _against(
+    elements: Refinable, posterior: Posterior, latents: np.ndarray, answers: Sequence[Answer], budget: Budget
+) -> Iterator[Answer]:
+    """The error is in the mean and the sd, since each draw of a collocation model misses the equations on purpose."""
+    model = posterior.model
+    kept = groups.spread(len(latents), _COMPARED_DRAWS)
+    by_query = {each.query: each for each in answers}
+    few = [replace(each, values=each.values[kept]) for each in answers]
+    for reference in _refined(posterior, elements, elements.prior.adopt(model.prior, latents[kept]), few, budget):
+        answer = by_query[reference.query]
+        own, other = np.nan_to_num(answer.values[kept]), np.nan_to_num(reference.values)
+        error = np.maximum(abs(own.mean(axis=0) - other.mean(axis=0)), abs(own.std(axis=0) - other.std(axis=0)))
+        advice = f'The {model.traits.name} model is not refined for a question; use model = "elements".'
+        if not reference.resolved.all():
+            doubt = "finite elements, against which it is tested, could not resolve it"
+            yield replace(answer, doubt=doubt, advice=reference.advice)
+        else:
+            yield replace(answer, error=np.maximum(error, reference.total_error), scale=reference.scale, advice=advice)
+
+
+def _by_residual(model: ForwardModel, latents: np.ndarray, answer: Answer) -> Answer:
+    points = answer.reduction.observable.points
+    points, draws = points[groups.spread(len(points), _RESIDUAL_POINTS)], groups.spread(len(latents), _RESIDUAL_DRAWS)
+    misses = model.residuals(latents[draws], points, answer.query.constants)
+    miss = np.sqrt(np.mean(misses**2)) if answer.query.ranges or answer.pooled else misses.max()
+    if miss <= _MOST_RESIDUAL:
+        return answer
+    doubt = f"the equations miss by {miss:.0%} of their terms where it is asked; the limit is {_MOST_RESIDUAL:.0%}"
+    return replace(answer, doubt=doubt, advice="State the missing conditions, so that finite elements can solve it.")

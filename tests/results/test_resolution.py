@@ -1,0 +1,132 @@
+"""Answers against closed forms, draw by draw, where the resolution that fits the data is too coarse for them."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+import pdeinfer
+from pdeinfer.cli.app import app
+
+
+def driven(t, k, w=1):
+    return (k * np.cos(w * t) + w * np.sin(w * t) - k * np.exp(-k * t)) / (k**2 + w**2)
+
+
+def layer(x, v, diffusivity):
+    """Of v u' = D u'' + 1 between zeros."""
+    return (x - np.exp((x - 1) * v / diffusivity) * np.expm1(-x * v / diffusivity) / np.expm1(-v / diffusivity)) / v
+
+
+def forced(**keys):
+    t = np.linspace(1, 10, 10)
+    return pdeinfer.Problem(
+        fields=["u"],
+        equations="dt(u) = -k*u + cos(w*t)",
+        initial="u = 0",
+        domain={"t": [0, 10]},
+        constants={"w": 1},
+        unknowns={"k": "LogNormal(0, 0.7)"},
+        data=[{"table": {"t": t, "value": driven(t, 0.8)}, "noise": 0.01}],
+        **keys,
+    )
+
+
+def wall(diffusivity, **keys):
+    x = np.linspace(0.1, 0.7, 7)
+    return pdeinfer.Problem(
+        fields=["u"],
+        equations="v*dx(u) = D*lap(u) + 1",
+        boundary={"all": "u = 0"},
+        domain={"x": [0, 1]},
+        constants={"D": diffusivity},
+        unknowns={"v": "LogNormal(0, 0.5)"},
+        data=[{"table": {"x": x, "value": layer(x, 1.2, diffusivity)}, "noise": 0.01}],
+        **keys,
+    )
+
+
+def unknown(result, name, draws):
+    return result.tree["posterior"].dataset[name].sel(draw=draws["draw"].values).values
+
+
+def assert_resolved(draws, exact):
+    assert np.sqrt(np.mean((draws.values - exact) ** 2)) < max(0.1 * exact.std(), 0.002 * abs(np.median(exact)))
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    questions = {
+        "fast": {"value": "u", "at": {"t": 9}, "constants": {"w": 40}},
+        "hopeless": {"value": "u", "at": {"t": 9}, "constants": {"w": 1e7}},
+        "plain": {"value": "u", "at": {"t": 9}},
+    }
+    folder = tmp_path_factory.mktemp("forced")
+    pdeinfer.infer(forced(predict=questions)).save(folder)
+    return folder
+
+
+def test_a_hopeless_question_is_marked_everywhere_and_costs_no_other(saved):
+    result, record = pdeinfer.load_result(saved), json.loads((saved / "summary.json").read_text())
+    marks = {name: places[0]["resolved"] for name, places in record["predictions"].items()}
+    assert marks == {"fast": True, "hopeless": False, "plain": True}
+    assert not result.trusted
+    assert repr(result).count("NOT RESOLVED") == (saved / "report.html").read_text().count("NOT RESOLVED") == 1
+    for name, w in (("fast", 40), ("plain", 1)):
+        draws = result.tree["predictions"][name]
+        assert_resolved(draws, driven(9, unknown(result, "k", draws), w))
+
+
+@pytest.mark.parametrize(("w", "status"), [(25, 0), (1e7, 3)])
+def test_the_status_of_predict_is_that_of_its_own_question(saved, w, status):
+    done = CliRunner().invoke(app, ["predict", str(saved), "u", "--at", "t=7", "--set", f"w={w}"])
+    assert done.exit_code == status
+    assert ("NOT RESOLVED" in done.output) == bool(status)
+
+
+def test_points_are_refined_from_a_saved_result(saved):
+    result = pdeinfer.load_result(saved)
+    draws = result.predict("u", t=[3, 9], constants={"w": 30})
+    for t in (3, 9):
+        assert_resolved(draws.sel(t=t), driven(t, unknown(result, "k", draws), 30))
+    assert "resolved" not in draws.coords
+    assert list(result.predict("u", t=[0, 9], constants={"w": 1e7})["resolved"]) == [True, False]
+
+
+def test_a_result_of_format_1_is_refined():
+    """With -k u'' = exp(m), the fluxes through both ends make up the source."""
+    result = pdeinfer.load_result(Path(__file__).with_name("stored") / "elements-1.nc")
+    questions = {side: {"value": "-k*dn(u)", "on": side} for side in ("left", "right")}
+    answers = result.ask(questions | {"source": {"integral": "exp(m)"}})
+    assert answers.resolved
+    np.testing.assert_allclose(answers.draws["left"] + answers.draws["right"], answers.draws["source"], rtol=0.002)
+
+
+def test_flux_and_peak_in_a_boundary_layer():
+    result = pdeinfer.infer(wall(1e-3, predict={"slope": {"value": "dn(u)", "on": "right"}, "peak": {"max": "u"}}))
+    draws = result.tree["predictions"].dataset
+    v = unknown(result, "v", draws)
+    assert result.trusted
+    assert_resolved(draws["slope"], 1 / v - 1e3)
+    assert_resolved(draws["peak"], layer(1 + np.log(1e-3 / v) * 1e-3 / v, v, 1e-3))
+
+
+def test_a_kernel_model_marks_what_its_basis_cannot_hold():
+    questions = {
+        "plain": {"value": "u", "at": {"t": 9}},
+        "fast": {"value": "u", "at": {"t": 9}, "constants": {"w": 40}},
+    }
+    result = pdeinfer.infer(forced(predict=questions), model="kernel")
+    assert [places[0]["resolved"] for places in result.to_dict()["predictions"].values()] == [True, False]
+
+
+def test_a_question_that_the_model_refuses_costs_no_other():
+    """Without an initial condition nothing says what u would have been under another forcing."""
+    questions = {"then": {"value": "u", "at": {"t": 9}, "constants": {"w": 2}}, "now": {"value": "u", "at": {"t": 9}}}
+    result = pdeinfer.infer(forced(predict=questions).replace(initial=[]), model="kernel")
+    (then,), (now,) = result.to_dict()["predictions"].values()
+    assert (then["resolved"], then["mean"]) == (False, None)
+    assert now["resolved"]
+    assert now["mean"] == pytest.approx(driven(9, 0.8), abs=2 * now["sd"])
