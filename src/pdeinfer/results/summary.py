@@ -140,6 +140,12 @@ def prediction_tables(predictions: Mapping[str, list[Record]]) -> list[list[list
             mean, sd, _, interval = estimate_cells(figures)
             widened = " to ".join(rounded(figures[key], figures["sd"]) for key in WIDENED if key in figures)
             remark = "" if figures.get("resolved", True) else "NOT RESOLVED"
+            if (
+                not remark
+                and (error := figures.get("error"))
+                and error > max(figures["sd"] or 0, 1e-6 * abs(figures["mean"] or 0)) / 10
+            ):
+                remark = f"numerical error {error:.1g}"
             estimates.append([name, place, mean, sd, interval, widened, figures["unit"] or "", remark])
             for chance in figures["chances"]:
                 extent = f"{chance['low']:.3f} to {chance['high']:.3f}"
