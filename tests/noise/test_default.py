@@ -85,7 +85,7 @@ def test_mirrored_modes_keep_their_weights_beside_a_table_of_another_noise():
 
 
 def on_real_data(problem, **keys):
-    entry = problem.data[0].model_dump(exclude_unset=True) | {"noise": None} | keys
+    entry = problem.data[0].model_dump(exclude_unset=True, by_alias=True) | {"noise": None} | keys
     found = pdeinfer.infer(problem.replace(data=entry))
     print(found)
     assert found.trusted

@@ -96,7 +96,7 @@ def test_a_wave_that_is_left_to_the_noise_does_not_pass():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("sensors", "correlation"), [(1, 0.0), (5, 0.0), (1, 0.9), (5, 0.9), (1, 0.99)])
+@pytest.mark.parametrize(("sensors", "correlation"), [(1, 0.99), (5, 0.9), (1, 0.9), (1, 0.0), (5, 0.0)])
 def test_intervals_cover_and_right_models_pass(sensors, correlation):
     table, truths, values = data_sets(SETS, sensors, correlation)
     fits = [fitted(table, value) for value in values]

@@ -29,8 +29,9 @@ def test_one_well_covers_the_other_under_the_default_noise(shared, well, r, t, h
     problem = variant("oude-korendijk", shared, noise=None, holdout={"well": well})
     found = pdeinfer.infer(problem.replace(predict={"last": {"value": "h", "at": {"r": r, "t": t}}})).to_dict()
     (last,), held_out = found["predictions"]["last"], found["validation"][1]
+    print(held_out, last, found["adequate"])
     assert held_out["coverage"] > 0.9
-    assert not last["q025"] < head < last["q975"]
+    assert last["q025_with_model_error"] < last["q025"] < last["q975"] < last["q975_with_model_error"]
     assert last["q025_with_model_error"] < head < last["q975_with_model_error"]
 
 

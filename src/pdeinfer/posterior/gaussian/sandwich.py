@@ -204,13 +204,18 @@ class _NoisePosterior:
         """Stratified draws from the cells of three nested grids."""
         mean, sd = self.priors["length"]
         grid = _Grid.covering(lambda nodes: _Grid.marginal(nodes, self._ratios), mean - 5 * sd, mean + 5 * sd, 13)
-        cells, rng = grid.cells(), np.random.default_rng(0)
+        cells = grid.cells()
         chosen = cells[np.searchsorted(np.cumsum(cells[:, 0]), (np.arange(_DRAWS) + 0.5) / _DRAWS)]
-        length, ratio, level = (chosen[:, 1::2] + chosen[:, 2::2] * rng.uniform(-0.5, 0.5, (_DRAWS, 3))).T
-        # Within a cell, the ratio follows the ridge on which the data fix it.
-        ridge = [each.nodes @ np.exp(each.log_density - each.log_mass) * each.step for each in grid.inner]
-        ratio += np.interp(length, grid.nodes, ridge) - np.interp(chosen[:, 1], grid.nodes, ridge)
-        return _Draws({"sd": level, "model_error": level + ratio, "length": length}, chosen[:, 1], grid.log_mass)
+        node, ratio, level = chosen[:, 1::2].T
+        by_length, by_ratio, by_level = (chosen[:, 2::2] * np.random.default_rng(0).uniform(-0.5, 0.5, (_DRAWS, 3))).T
+        # A draw moves within its cell along the ridges that the data leave: the ratio changes the smaller part alone,
+        # and both parts follow the length.
+        logs = {"sd": level - by_ratio * (ratio > 0), "model_error": level + ratio + by_ratio * (ratio <= 0)}
+        nodes, own, counts = np.unique(node, return_inverse=True, return_counts=True)
+        for name, values in logs.items():
+            ridge = np.bincount(own, values) / counts
+            logs[name] = values + by_level + np.interp(node + by_length, nodes, ridge) - ridge[own]
+        return _Draws(logs | {"length": node + by_length}, node, grid.log_mass)
 
     def _ratios(self, length: float) -> _Grid:
         return _Grid.covering(lambda nodes: _Grid.marginal(nodes, lambda r: self._levels(length, r)), -12, 12, 13)

@@ -77,6 +77,12 @@ class Comparison:
         earlier, later = white[..., self.pairs[0]], white[..., self.pairs[1]]
         return np.mean(earlier * later, axis=-1) / np.maximum(_rms(earlier) * _rms(later), 1e-300)
 
+    def portmanteau(self, white: np.ndarray) -> np.ndarray:
+        """Return the sum of the first squared autocorrelations along the series (Box and Pierce)."""
+        rows = white[:, np.concatenate(self.series)]
+        covariances = [np.vecdot(rows[:, lag:], rows[:, :-lag]) for lag in range(1, FEWEST_PAIRS + 1)]
+        return np.sum(np.square(covariances), axis=0) / np.vecdot(rows, rows) ** 2
+
 
 def compare(
     sensors: NewSensors,
@@ -196,9 +202,10 @@ def _smooth_fit(comparison: Comparison) -> Iterator[Check]:
     failed = excess > max(SMOOTH_RATIO, np.exp(6 / np.sqrt(len(table.value))))
     if table.noise != "independent" or table.errors.offset is not None:
         # A smooth curve also follows correlated errors, so the misfit must be much of the data's variance as well:
-        # half, or less where it is smoother than a random walk of so many rows.
+        # half, or less where it is smoother than a random walk. And the noise must fail to explain its pattern.
         share = min(1.0, np.sqrt(len(table.value)) / max(excess, 1.0)) / 2
         failed = failed and excess > 3 and error**2 > share * table.value.var()
+        failed = failed and _chance(*map(comparison.portmanteau, (comparison.white_replicated, comparison.white))) < 0.1
     detail = f"the model misses by {_amount(error, table)} (rms), {excess:.2g} times as much as a smooth curve does"
     advice = "The fit leaves part of the signal to the noise. Check the equations, the units and the priors' ranges."
     yield _check(f"signal in {table.name}", failed, detail, advice)
