@@ -105,6 +105,7 @@ def test_intervals_cover_and_right_models_pass(sensors, correlation):
     alarms = [failed for fit in fits[::2] if (failed := failed_checks(*fit))]
     width = sds.mean(axis=0) / (SD * np.linalg.norm(np.linalg.pinv(fits[0][0].model.design), axis=1))
     print(sensors, correlation, "coverage", coverage, "width over white", width, "alarms", alarms, flush=True)
-    assert ((coverage >= 0.85) & (coverage <= 0.95)).all()
-    assert len(alarms) <= 0.04 * len(fits[::2])
+    slowest = correlation > 0.95  # the record is then only five correlation lengths long
+    assert ((coverage >= (0.8 if slowest else 0.85)) & (coverage <= 0.95)).all()
+    assert len(alarms) <= (0.06 if slowest else 0.02) * len(fits[::2])
     assert correlation or (width < 1.3).all()

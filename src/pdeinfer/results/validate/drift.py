@@ -24,7 +24,7 @@ from pdeinfer.problem.statement import Table
 _FEWEST_ROWS = 8  # in each half
 _MOST_LATENTS = 300
 _MOST_ENTRIES = 1_000_000  # of the Jacobian
-_IMPROBABLE = 0.005  # shared among the unknowns
+_IMPROBABLE = 0.001  # shared among the unknowns; small, as a half may show too little of a slow error
 
 
 def drift_checks(posterior: Posterior, latent: np.ndarray) -> list[Check]:

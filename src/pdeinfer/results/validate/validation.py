@@ -206,7 +206,7 @@ def _smooth_fit(comparison: Comparison) -> Iterator[Check]:
         share = min(1.0, np.sqrt(len(table.value)) / max(excess, 1.0)) / 2
         failed = failed and excess > 3 and error**2 > share * table.value.var()
         failed = failed and _chance(*map(comparison.portmanteau, (comparison.white_replicated, comparison.white))) < 0.1
-    detail = f"the model misses by {_amount(error, table)} (rms), {excess:.2g} times as much as a smooth curve does"
+    detail = f"the model misses by {_amount(error, table)} (rms), {excess:,.1f} times as much as a smooth curve does"
     advice = "The fit leaves part of the signal to the noise. Check the equations, the units and the priors' ranges."
     yield _check(f"signal in {table.name}", failed, detail, advice)
 
