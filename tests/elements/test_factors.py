@@ -5,6 +5,7 @@ from hypothesis import given, settings, strategies as st
 from pdeinfer.linalg.banded import Banded
 from pdeinfer.linalg.dissection import dissect
 from pdeinfer.linalg.multifrontal import Multifrontal
+from pdeinfer.linalg.storage import Stages
 from pdeinfer.models.elements.discretisation.esdirk import EsdirkScheme
 from pdeinfer.models.elements.discretisation.spaces import BoxSpace
 from pdeinfer.models.elements.solvers import forward
@@ -31,7 +32,8 @@ def test_a_sweep_solves_the_system_of_all_stages(shape, order, periodic, lanes, 
     stored[:, storage.positions(rows, columns), 0, 0] = dense[:, rows, columns]
     right = rng.standard_normal((timeline.size, box.size, lanes))
 
-    solution = storage.sweeper(lambda stages: tuple(stored.copy()), timeline, False)(right.copy(), transposed)
+    coupling = Stages(timeline.shifts, timeline.history, timeline.influence)
+    solution = storage.sweeper(lambda stages: tuple(stored.copy()), coupling, False)(right.copy(), transposed)
 
     (stiffness, mass), rates = dense, timeline.differentiation.toarray()
     if transposed:

@@ -7,7 +7,7 @@ from scipy.linalg import eigh
 
 from pdeinfer.linalg.banded import Banded
 from pdeinfer.linalg.multifrontal import Multifrontal
-from pdeinfer.linalg.storage import Storage
+from pdeinfer.linalg.storage import Stages, Storage
 from pdeinfer.models.elements.discretisation.esdirk import EsdirkScheme
 
 
@@ -102,7 +102,8 @@ def test_only_the_draws_that_need_it_pivot_in_a_sweep(transposed, varying):
     values = np.stack([stored(storage, each) for each in stiffness], axis=1), stored(storage, mass)[:, None]
     right = rng.standard_normal((timeline.size, 10, 16))
 
-    solution = storage.sweeper(lambda _: (values[0].copy(), values[1]), timeline, varying)(right.copy(), transposed)
+    stages = Stages(timeline.shifts, timeline.history, timeline.influence)
+    solution = storage.sweeper(lambda _: (values[0].copy(), values[1]), stages, varying)(right.copy(), transposed)
 
     assert np.isnan(solution[..., 5]).all()
     for lane in set(range(16)) - {5}:

@@ -25,6 +25,7 @@ class Stages(NamedTuple):
     shifts: np.ndarray
     history: Any
     influence: Any
+    alike: np.ndarray | None = None  # for each stage, an earlier one with the same K and M, where these vary in steps
 
 
 def probe_load(count: int) -> np.ndarray:
@@ -86,7 +87,7 @@ class Storage:
             right = np.ascontiguousarray(right)
             earlier = np.empty_like(right) if transposed else right
             for s in range(len(right))[:: -1 if transposed else 1]:
-                solve, mass = factored(s * varying, stages.shifts[s])
+                solve, mass = factored(s * varying if stages.alike is None else stages.alike[s], stages.shifts[s])
                 if mass is not None:
                     row = slice(*links.indptr[s : s + 2])
                     share = np.tensordot(links.data[row], earlier[links.indices[row]], 1)

@@ -10,7 +10,7 @@ from pdeinfer.mesh.mesh import Mesh
 def cut_edges(mesh: Mesh, edges: np.ndarray, share: float) -> Mesh:
     """The mesh with a new vertex on each of `edges`, at `share` of the way from its first end to its second.
 
-    The edges are distinct and sorted. Vertices keep their numbers, and sides and regions their extent.
+    The edges are distinct, and are cut in order. Vertices keep their numbers, and sides and regions their extent.
     """
     near, far = mesh.points[edges.T]
     cells, parents = _split(mesh.cells, edges, len(mesh.points))
@@ -24,15 +24,16 @@ def cut_edges(mesh: Mesh, edges: np.ndarray, share: float) -> Mesh:
 
 
 def _split(simplices: np.ndarray, edges: np.ndarray, vertices: int) -> tuple[np.ndarray, np.ndarray]:
-    """The pieces and their parents, when sorted edge k gets the vertex `vertices + k`.
+    """The pieces and their parents, when edge k gets the vertex `vertices + k`.
 
     Every simplex takes its edges in that same order, so neighbours cut the facet between them alike.
     """
     scale, parents = vertices + len(edges), np.arange(len(simplices))
     keys, pairs = edges @ [scale, 1], np.array(list(itertools.permutations(range(simplices.shape[1]), 2)))
+    order = np.argsort(keys)
     while True:
         own = simplices[:, pairs] @ [scale, 1]
-        numbers = np.where(np.isin(own, keys), np.searchsorted(keys, own), len(keys))
+        numbers = np.where(np.isin(own, keys), order[np.searchsorted(keys, own, sorter=order) % len(keys)], len(keys))
         cut = np.flatnonzero(numbers.min(axis=1) < len(keys))
         if not len(cut):
             return simplices, parents

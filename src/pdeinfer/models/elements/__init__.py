@@ -46,7 +46,7 @@ def build(
 
     form = _form(statement)
     if settings.refine:
-        return RefinableElements(form, settings, Resolution(layers=first_layers(form))).solvable()
+        return RefinableElements(form, settings, Resolution(layers=first_layers(form))).with_features().solvable()
     require_solvable(model := Elements(form, settings, Resolution()))
     return model
 

@@ -12,7 +12,7 @@ import numpy as np
 from pdeinfer.errors import InputError
 from pdeinfer.mesh.mesh import Mesh
 from pdeinfer.models.elements.discretisation.assembly import Assembly
-from pdeinfer.models.elements.discretisation.grading import graded
+from pdeinfer.models.elements.discretisation.grading import refined_mesh
 from pdeinfer.models.elements.discretisation.layout import SystemLayout, layouts
 from pdeinfer.models.elements.discretisation.resolution import Resolution, element_order, space_axes, stated_cells
 from pdeinfer.models.elements.discretisation.spaces import BoxSpace, FunctionSpace, MeshSpace
@@ -110,7 +110,7 @@ class Elements(ForwardModel):
 
     @cached_property
     def mesh(self) -> Mesh | None:
-        return self.statement.domain.mesh and graded(self.form, self.resolution.layers)
+        return self.statement.domain.mesh and refined_mesh(self.form, self.resolution.layers, self.resolution.foci)
 
     @cached_property
     def prior(self) -> Prior:
@@ -160,11 +160,15 @@ class Elements(ForwardModel):
     def system(self, layout: SystemLayout, until: float = np.inf) -> System:
         """Return a layout's equations up to the last fitted row if `until` is no later, and else to the end."""
         scheme = layout.scheme.until(self._last_fitted)
-        if not scheme.steady and until > scheme.edges[-1]:
+        if not scheme.steady and (until > scheme.edges[-1] or "t" in layout.form.motion):
             scheme = layout.scheme
         if (key := (layout, scheme.size)) not in self._systems:
             self._systems[key] = System(self.assembly(layout), scheme, self.prior)
         return self._systems[key]
+
+    def layout_of(self, system: System) -> SystemLayout:
+        """Return the layout that a system was built on."""
+        return next(layout for layout, assembly in self._assemblies.items() if assembly is system.assembly)
 
     @cached_property
     def _last_fitted(self) -> float:
@@ -248,19 +252,26 @@ class Elements(ForwardModel):
         batch = min([batch_size(max(count, 1), budget=2e6), *(_draws_at_once(each, len(systems)) for each in systems)])
         return in_columns(read, np.asarray(latents, float), batch, count)
 
-    def linearize(self, latent: np.ndarray, observables: Observables = None) -> Linearization:
+    def solved(
+        self, latent: np.ndarray, observables: Observables
+    ) -> tuple[np.ndarray, list[SystemSolution], list[ObservationOperator]]:
+        """Return the observed values at one latent vector, with the solutions and operators that give them."""
         observations = self.observations(observables)
         column = np.array(latent, float)[:, None]
-        systems = _systems(observations)
-        size = self.prior.size
         with np.errstate(all="ignore"):
             values = self.unknowns(column)
-            solutions = [self.solution(system, column, values) for system in systems]
-            value = _values(observations, values, {each.equations.system: each.trajectory for each in solutions}, 1)[
-                :, 0
-            ]
+            solutions = [self.solution(system, column, values) for system in _systems(observations)]
+            trajectories = {each.equations.system: each.trajectory for each in solutions}
+            return _values(observations, values, trajectories, batch=1)[:, 0], solutions, observations
+
+    def linearize(self, latent: np.ndarray, observables: Observables = None) -> Linearization:
+        value, solutions, observations = self.solved(latent, observables)
+        systems = _systems(observations)
+        size = self.size
         rows = len(value)
-        sensitivity = cache(partial(DiscreteAdjoint, solutions, observations, self.prior, column))
+        sensitivity = cache(
+            partial(DiscreteAdjoint, solutions, observations, self.prior, np.array(latent, float)[:, None])
+        )
         footprints = [system.footprint for system in systems] or [max(rows, 1)]
         batch = batch_size(max(footprints), budget=2e5, copies=len(footprints))
         if size < 4 and not all(system.assembly.storage.batched for system in systems):

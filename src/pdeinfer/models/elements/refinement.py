@@ -6,14 +6,20 @@ from dataclasses import replace
 import numpy as np
 
 from pdeinfer.errors import InferenceError, InputError
+from pdeinfer.models.elements.adaptivity import adjoint_foci, feature_foci, unresolved_feature
+from pdeinfer.models.elements.discretisation.foci import Focus
+from pdeinfer.models.elements.discretisation.resolution import Resolution
 from pdeinfer.models.elements.model import Elements
 from pdeinfer.models.elements.solvers.system import System
-from pdeinfer.posterior.model import Observables
+from pdeinfer.posterior.checks import Check
+from pdeinfer.posterior.model import Constants, Observables, key_of
 from pdeinfer.posterior.prior.matern import Matern
 from pdeinfer.posterior.refinement import Accuracy, Direction, Refinable
 
 _LEVELS_TO_SOLVE = 5  # refinements that are tried against a solve that fails
 _MOST_LEVELS = 16
+_LEVELS_TO_ADAPT = 3
+_ROUNDS, _MOST_GROWTH = 16, 16  # of local refinement, in one step of the global one
 _MOST_FUNCTION_LEVELS = 4
 _HIGHEST_ORDER = 6
 # No run is made on more nodal values than these, by the number of space axes, and over all stages.
@@ -27,6 +33,7 @@ class RefinableElements(Elements, Refinable):
     """Elements whose resolution the engines choose."""
 
     accuracy = Accuracy("discretisation", shift=0.1, field=0.01, safety=1.5)  # if a refinement gains a factor of three
+    _adaptations: Mapping[tuple, Resolution] = {}  # the latest, which serves all directions
 
     @property
     def directions(self) -> Mapping[str, Direction]:
@@ -62,12 +69,59 @@ class RefinableElements(Elements, Refinable):
         return few and self.all_values <= _AFFORDABLE_VALUES
 
     def finer(self, direction: str, observables: Observables = None) -> "RefinableElements | None":
-        other = self.at(self.resolution.finer(direction))
+        resolution = self._adapted(direction, observables) if direction in ("space", "time") else self.resolution
+        other = self.at(resolution.finer(direction))
         try:
             other.centre_on(None if self.centre is None else other.prior.adopt(self.prior, self.centre))
         except InputError:  # past the limit on a function's coefficients
             return None
         return None if other.too_large else other
+
+    @property
+    def _typical(self) -> np.ndarray:
+        return np.zeros(self.size) if self.centre is None else self.centre
+
+    def _focused(self, foci: set[Focus]) -> "RefinableElements":
+        """With these foci as well, each no finer than can be afforded."""
+        for deepest in sorted({focus.level for focus in foci - self.resolution.foci}, reverse=True):
+            allowed = {focus.coarser(max(focus.level - deepest, 0)) for focus in foci}
+            if (other := self.at(replace(self.resolution, foci=self.resolution.foci | allowed))).affordable:
+                return other if other.all_values > self.all_values else self
+        return self
+
+    def with_features(self) -> "RefinableElements":
+        """Return the model that resolves the statement's narrow features at the typical values of the unknowns."""
+        return self._focused(feature_foci(self, self._typical))
+
+    def with_constants(self, constants: Constants) -> "RefinableElements":
+        other = super().with_constants(constants)
+        return other.with_features() if constants and self.resolution.version > 1 else other
+
+    def _adapted(self, direction: str, observables: Observables) -> Resolution:
+        """Refined locally until the error is evenly spread. Most fits end before that would repay its adjoints."""
+        model = self.with_features()
+        level = getattr(self.resolution, direction)
+        if observables is None and (level < _LEVELS_TO_ADAPT or level % 2 == 0):
+            return model.resolution
+        # A question may need short steps before small cells can help it, or the reverse.
+        free = {name for name, each in self.directions.items() if not each.fixed or (name == "space" and self.mesh)}
+        free &= {direction} if observables is None else free
+        axes = [axis for axis in self.statement.domain.names if ("time" if axis == "t" else "space") in free]
+        if (key := (key_of(observables), self._typical.tobytes(), *axes)) not in self._adaptations:
+            for _ in range(_ROUNDS if axes else 0):
+                following = model._focused(adjoint_foci(model, self._typical, observables, axes))
+                if following is model or following.all_values > _MOST_GROWTH * self.all_values:
+                    break
+                model = following
+            self._adaptations = {key: model.resolution}
+        return self._adaptations[key]
+
+    def checks(self, latents: np.ndarray) -> list[Check]:
+        """Two resolutions that both miss a feature agree, so each must also be resolved where it is known to lie."""
+        if (missed := unresolved_feature(self.with_features(), self._typical)) is None:
+            return []
+        advice = "Leave `cells` and `steps` out of [model], mesh with triangles or tetrahedra, or state a point source."
+        return [Check("narrow features", False, f"{missed}, which the cells or steps cannot resolve", advice)]
 
     def coarser(self) -> "RefinableElements | None":
         """A given mesh may be so fine that linear elements, which refinement never tries, are roughly right."""

@@ -1,28 +1,35 @@
 """The value of each symbol at some points, as an array (points, stages, batch) with 1 where it does not vary."""
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import cached_property, partial
-from typing import Any, NamedTuple
+from copy import copy
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache, partial
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from scipy import sparse
 
 from pdeinfer.linalg.sparse import times
 from pdeinfer.models.elements.discretisation.esdirk import EsdirkScheme
+from pdeinfer.models.elements.discretisation.fractions import VolumeFraction
 from pdeinfer.models.elements.discretisation.programs import values_of
 from pdeinfer.models.elements.discretisation.quadrature import QuadraturePoints, at_nodes, at_points
 from pdeinfer.models.elements.discretisation.spaces import FunctionSpace
 from pdeinfer.models.elements.form.blocks import OWN_POINT, ByCase, OnSides
 from pdeinfer.models.elements.form.initial import InitialWeight
-from pdeinfer.models.elements.form.structure import in_space
-from pdeinfer.models.elements.form.weak import Form
+from pdeinfer.models.elements.form.structure import function_axes, in_space
+from pdeinfer.models.elements.form.weak import Form, Motion
 from pdeinfer.models.elements.parameters import Variables
 from pdeinfer.posterior.prior.prior import SCALARS, Prior
 from pdeinfer.problem.statement import Side
+from pdeinfer.symbolic.algebra import ZERO, add, multiply, subtract
 from pdeinfer.symbolic.binding import Binding
-from pdeinfer.symbolic.expression import Field, Function, Leaf, Normal, Parameter
+from pdeinfer.symbolic.calculus import nodes, substitute
+from pdeinfer.symbolic.expression import Expression, Field, Function, Leaf, Normal, Number, Parameter
+
+type Coordinates = dict[str, np.ndarray]  # each shaped (points, stages, draws), with 1 where it does not vary
 
 STATES, RATES = "@states", "@rates"  # the keys of a system's solution among the variables: (dofs, stages, batch)
 
@@ -38,6 +45,14 @@ class BlockGrid(NamedTuple):
     fields: tuple[str, ...]
     space: FunctionSpace
     scheme: EsdirkScheme
+    motion: Mapping[str, Motion]
+
+
+@dataclass(frozen=True)
+class Held(Parameter):
+    """The value of an expression in the unknowns, whose derivatives are taken as zero."""
+
+    expression: Expression
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +62,7 @@ class InterpolationOperator:
     key: str
     matrices: tuple[sparse.csr_array, ...]
     shape: tuple[int, int]  # points and stages
+    draws: int = 1  # if more, each has points of its own, and the matrices act on all of them side by side
 
     @cached_property
     def _transposes(self) -> list[Any]:
@@ -55,7 +71,7 @@ class InterpolationOperator:
     def apply(self, variables: Variables) -> np.ndarray:
         """Return the symbol's values (points, stages, batch)."""
         source = variables[self.key]
-        values = source.reshape(len(source), -1)
+        values = source.reshape(len(source) * self.draws, -1)
         for matrix in self.matrices:
             values = times(matrix, values)
         return values.reshape(self.shape[0], -1, source.shape[-1])
@@ -82,14 +98,36 @@ class Coefficients(ABC):
         """`moments` are shaped (1, stages) or (points, 1)."""
         self.rule, self.form, self.prior = rule, form, prior
         places = rule.coordinates.reshape(rule.count, len(rule.axes))
-        self.coordinates = {axis: places[:, k, None] for k, axis in enumerate(rule.axes)} | {"t": moments}
+        self.coordinates = {axis: places[:, k, None, None] for k, axis in enumerate(rule.axes)} | {
+            "t": moments[..., None]
+        }
+        self.can_move = bool(form.motion)
         self._sources: dict[Leaf, Any] = {}
+        self._unknowns: Variables = {}
+        self._displaced: dict[Any, Any] = {}
+
+    def at(self, unknowns: Variables) -> Self:
+        """Return the coefficients under these values of the unknowns, on which the points may depend."""
+        if not self.can_move:
+            return self
+        other = copy(self)
+        other._unknowns = unknowns
+        other._displaced = {}
+        return other
 
     def source(self, leaf: Leaf) -> Any:
         """Return a symbol's interpolation operator, or its value if that is known."""
-        if leaf not in self._sources:
-            self._sources[leaf] = self._field(leaf) if isinstance(leaf, Field) else self._other(leaf)
-        return self._sources[leaf]
+        positions = self._positions(leaf) if self.can_move else {}
+        sources = self._displaced if positions or type(leaf) is Held else self._sources
+        if leaf not in sources:
+            moved = values_of([*positions.values()], partial(self.value, variables=self._unknowns)) if positions else []
+            sources[leaf] = self._source(leaf, self.coordinates | dict(zip(positions, moved, strict=True)))
+        return sources[leaf]
+
+    def differentiable(self, expression: Expression) -> Expression:
+        """Return an expression whose first two derivatives include those through the motion of the points."""
+        moving = [(node, tuple(self._positions(node).items())) for node in nodes(expression)] if self.can_move else []
+        return substitute(expression, {leaf: _taylor(leaf, at) for leaf, at in moving if at}) if moving else expression
 
     def moves(self, leaf: Field | Function | Parameter) -> bool:
         """Return whether the symbol depends on the latent vector."""
@@ -103,10 +141,8 @@ class Coefficients(ABC):
         return source.apply(variables) if isinstance(source, InterpolationOperator) else source
 
     @abstractmethod
-    def _field(self, leaf: Field) -> InterpolationOperator: ...
-
-    @abstractmethod
-    def _initial_weight(self, weight: InitialWeight) -> np.ndarray: ...
+    def _positions(self, leaf: Expression) -> dict[str, Expression]:
+        """The coordinates at which a symbol is read, where those depend on the unknowns."""
 
     def _scalars(self, names: list[str], repeats: int = 1) -> InterpolationOperator:
         """Each of some scalar unknowns in turn, for so many stages."""
@@ -115,29 +151,26 @@ class Coefficients(ABC):
             SCALARS, (sparse.eye_array(len(self.prior.names), format="csr")[indices],), (1, len(indices))
         )
 
-    def _other(self, leaf: Leaf) -> Any:
+    def _source(self, leaf: Leaf, coordinates: Coordinates) -> Any:
+        if isinstance(leaf, Held):
+            return values_of([leaf.expression], partial(self.value, variables=self._unknowns))[0]
         if isinstance(leaf, Parameter) and leaf.name in self.prior.names:
             return self._scalars([leaf.name])
         if isinstance(leaf, Function) and leaf.name in self.prior.functions:
-            return self._function(leaf)
+            return self._function(leaf, coordinates)
         if isinstance(leaf, Normal):
             assert self.rule.normals is not None
             return self.rule.flat(self.rule.normals[..., self.rule.axes.index(leaf.axis)])[:, None, None]
-        if isinstance(leaf, InitialWeight):
-            return self._initial_weight(leaf)[..., None]
-        value = Binding(self.coordinates, self.form.statement.constants, self.form.statement.inputs)(leaf)
-        return float(value) if isinstance(leaf, Parameter) else value[..., None]
+        value = Binding(coordinates, self.form.statement.constants, self.form.statement.inputs)(leaf)
+        return float(value) if isinstance(leaf, Parameter) else value
 
-    def _function(self, leaf: Function) -> InterpolationOperator:
+    def _function(self, leaf: Function, coordinates: Coordinates) -> InterpolationOperator:
         function = self.prior.functions[leaf.name]
-        places = [self.coordinates[axis] for axis in function.axes]
-        shape = np.broadcast_shapes((1, 1), *(each.shape for each in places))
-        points = np.zeros((*shape, len(places)))
-        for k, each in enumerate(places):
-            points[..., k] = each
-        cells = np.broadcast_to(self.rule.flat(self.rule.cells)[: shape[0], None], shape)
-        matrix = function.stencil(points.reshape(cells.size, len(places)), leaf.axes, cells.ravel()).matrix
-        return InterpolationOperator(leaf.name, (matrix,), (shape[0], shape[1]))
+        points = _stacked([coordinates[axis] for axis in function.axes])
+        count, stages, draws, _ = points.shape
+        cells = np.repeat(self.rule.flat(self.rule.cells)[:count], stages * draws)
+        matrix = function.stencil(points.reshape(len(cells), len(function.axes)), leaf.axes, cells).matrix
+        return InterpolationOperator(leaf.name, (_by_draw(matrix, draws),), (count, stages), draws)
 
 
 class StageCoefficients(Coefficients):
@@ -147,28 +180,31 @@ class StageCoefficients(Coefficients):
         super().__init__(rule, np.tile(grid.scheme.times, cases)[None], form, prior)
         self.grid, self.cases = grid, cases
 
-    def _field(self, leaf: Field) -> InterpolationOperator:
-        key = RATES if "t" in leaf.axes else STATES
-        shape = self.rule.count, self.cases * self.grid.scheme.size
-        return InterpolationOperator(key, (_across(self.rule, self.grid, leaf),), shape)
+    def _positions(self, leaf: Expression) -> dict[str, Expression]:
+        axes = function_axes(self.form.statement)[leaf.name] if isinstance(leaf, Function) else ()
+        return {axis: each.physical for axis, each in self.form.motion.items() if axis in axes}
 
-    def _initial_weight(self, weight: InitialWeight) -> np.ndarray:
-        return np.tile(self.grid.scheme.initial_weights, self.cases)[None]
-
-    def _other(self, leaf: Leaf) -> Any:
+    def _source(self, leaf: Leaf, coordinates: Coordinates) -> Any:
         stages, space = self.grid.scheme.size, self.grid.space
+        if isinstance(leaf, Field):
+            matrices, shape = (_across(self.rule, self.grid, leaf),), (self.rule.count, self.cases * stages)
+            return InterpolationOperator(RATES if "t" in leaf.axes else STATES, matrices, shape)
+        if isinstance(leaf, InitialWeight):
+            return np.tile(self.grid.scheme.initial_weights, self.cases)[None, :, None]
+        if isinstance(leaf, VolumeFraction):
+            return leaf.at(self.rule, space, self.form.statement).reshape(-1, 1, 1)
         if isinstance(leaf, ByCase) and self.moves(leaf):
             return self._scalars([each.name for each in leaf.options if isinstance(each, Parameter)], repeats=stages)
         if isinstance(leaf, ByCase):
             one_case = StageCoefficients(self.rule, self.grid, self.form, self.prior)
             by_case = values_of(leaf.options, partial(one_case.value, variables={}))
         elif isinstance(leaf, OnSides):
-            nodes = [at_nodes(space, sides, taken=np.zeros(space.size, bool)).nodes for sides in leaf.sides]
-            by_case = [np.isin(self.rule.nodes, each)[..., None] for each in nodes]
+            listed = [at_nodes(space, sides, taken=np.zeros(space.size, bool)).nodes for sides in leaf.sides]
+            by_case = [np.isin(self.rule.nodes, each)[..., None] for each in listed]
         elif leaf == OWN_POINT:
             by_case = list(np.eye(self.cases)[..., None, None])
         else:
-            return super()._other(leaf)
+            return super()._source(leaf, coordinates)
         return np.concatenate(np.broadcast_arrays(np.zeros((1, stages, 1)), *by_case)[1:], axis=1, dtype=float)
 
 
@@ -179,32 +215,77 @@ class ObservedCoefficients(Coefficients):
         self, points: np.ndarray, side: Side | None, grids: Mapping[str, BlockGrid], form: Form, prior: Prior
     ) -> None:
         """`grids` has that of each field that is read, and at least one."""
-        spaces = dict.fromkeys(grid.space for grid in grids.values())
-        self.rules = {space: at_points(space, points[:, : len(space.axes)], side) for space in spaces}
+        space = next(iter(grids.values())).space
+        rule = at_points(space, points[:, : len(space.axes)], side)
         moments = points[:, -1] if "t" in form.statement.domain.names else np.zeros(len(points))
-        super().__init__(next(iter(self.rules.values())), moments[:, None], form, prior)
+        super().__init__(rule, moments[:, None], form, prior)
         self.grids = grids
-        self.times, self.moment = np.unique(moments, return_inverse=True)
+        self.can_move = any(grid.motion for grid in grids.values())
+        self._rules: dict[Any, QuadraturePoints] = {space: rule}
 
-    def _field(self, leaf: Field) -> InterpolationOperator:
-        """Interpolate in time just the nodal values that are needed, and these in space."""
+    def _positions(self, leaf: Expression) -> dict[str, Expression]:
+        if not isinstance(leaf, Field | InitialWeight):
+            return {}
+        return {axis: each.reference for axis, each in self.grids[leaf.name].motion.items()}
+
+    def _source(self, leaf: Leaf, coordinates: Coordinates) -> Any:
+        if not isinstance(leaf, Field | InitialWeight):
+            return super()._source(leaf, coordinates)
         grid = self.grids[leaf.name]
-        across = _across(self.rules[grid.space], grid, leaf)
-        key = trajectory_key(grid.fields)
-        count, dofs = across.shape
-        if grid.scheme.steady:
-            return InterpolationOperator(key, (across,), (count, 1))
-        moments = np.repeat(self.moment, np.diff(across.indptr))
-        needed, columns = np.unique(moments * dofs + across.indices, return_inverse=True)
-        weights = grid.scheme.interpolation(self.times, leaf.axes.count("t"), leaf.name in self.form.initial.inside)[0]
-        along = weights[needed // dofs]
-        places = along.indices.astype(int) * dofs + np.repeat(needed % dofs, np.diff(along.indptr))
-        first = sparse.csr_array((along.data, places, along.indptr), (len(needed), grid.scheme.size * dofs))
-        second = sparse.csr_array((across.data, columns, across.indptr), (count, len(needed)))
-        return InterpolationOperator(key, (first, second), (count, 1))
+        points = np.nan_to_num(_stacked([coordinates[axis] for axis in (*grid.space.axes, "t")]))
+        count, _, draws, width = points.shape
+        places, times = np.split(points.reshape(-1, width), [-1], axis=1)
+        times, moment = np.unique(times[:, 0], return_inverse=True)
+        if isinstance(leaf, InitialWeight):
+            return grid.scheme.interpolation(times, leaf.order, has_initial_state=True)[1][moment].reshape(
+                count, 1, draws
+            )
+        rules, key = (self._displaced, grid.fields) if grid.motion else (self._rules, grid.space)
+        if key not in rules:
+            rules[key] = at_points(grid.space, places)
+        matrices: tuple[sparse.csr_array, ...] = (_by_draw(_across(rules[key], grid, leaf), draws),)
+        if not grid.scheme.steady:
+            weights = grid.scheme.interpolation(times, leaf.axes.count("t"), leaf.name in self.form.initial.inside)[0]
+            matrices = _in_time(matrices[0], weights, moment)
+        return InterpolationOperator(trajectory_key(grid.fields), matrices, (count, 1), draws)
 
-    def _initial_weight(self, weight: InitialWeight) -> np.ndarray:
-        return self.grids[weight.name].scheme.interpolation(self.times, weight.order, True)[1][self.moment, None]
+
+def _in_time(across: sparse.csr_array, weights: sparse.csr_array, moment: np.ndarray) -> tuple[sparse.csr_array, ...]:
+    """Interpolate in time just the nodal values that are needed, and these in space."""
+    count, dofs = across.shape
+    needed, columns = np.unique(np.repeat(moment, np.diff(across.indptr)) * dofs + across.indices, return_inverse=True)
+    along = weights[needed // dofs]
+    places = along.indices.astype(int) * dofs + np.repeat(needed % dofs, np.diff(along.indptr))
+    first = sparse.csr_array((along.data, places, along.indptr), (len(needed), weights.shape[1] * dofs))
+    return first, sparse.csr_array((across.data, columns, across.indptr), (count, len(needed)))
+
+
+def _stacked(coordinates: list[np.ndarray]) -> np.ndarray:
+    """(points, stages, draws, axes)"""
+    return np.stack(np.broadcast_arrays(np.zeros((1, 1, 1)), *coordinates), axis=-1)[..., 1:]
+
+
+def _by_draw(matrix: sparse.csr_array, draws: int) -> sparse.csr_array:
+    """Make row k read draw k % draws, where the columns of all draws are interleaved."""
+    if draws == 1:
+        return matrix
+    columns = matrix.indices.astype(int) * draws + np.repeat(np.arange(matrix.shape[0]) % draws, np.diff(matrix.indptr))
+    return sparse.csr_array((matrix.data, columns, matrix.indptr), (matrix.shape[0], matrix.shape[1] * draws))
+
+
+@lru_cache(maxsize=256)
+def _taylor(leaf: Field | Function | InitialWeight, positions: tuple[tuple[str, Expression], ...]) -> Expression:
+    """The symbol to second order in the displacement of its points from where they are."""
+    steps = {axis: subtract(position, Held("@held", position)) for axis, position in positions}
+
+    def term(axes: tuple[str, ...]) -> Expression:
+        if not isinstance(leaf, InitialWeight):
+            derivative: Expression = replace(leaf, axes=tuple(sorted((*leaf.axes, *axes))))
+        else:
+            derivative = replace(leaf, order=leaf.order + len(axes)) if set(axes) == {"t"} else ZERO
+        return multiply(Number(1 / len(axes)), derivative, *(steps[axis] for axis in axes))
+
+    return add(leaf, *(term(axes) for order in (1, 2) for axes in itertools.product(steps, repeat=order)))
 
 
 def _across(rule: QuadraturePoints, grid: BlockGrid, leaf: Field) -> sparse.csr_array:

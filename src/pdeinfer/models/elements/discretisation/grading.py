@@ -10,6 +10,7 @@ import numpy as np
 
 from pdeinfer.mesh.mesh import Mesh
 from pdeinfer.mesh.refinement import cut_edges
+from pdeinfer.models.elements.discretisation.foci import Focus, bisected_mesh
 from pdeinfer.models.elements.form.weak import Form
 
 _SHRINK = 0.25  # the width of a layer, as a share of the one around it
@@ -18,6 +19,12 @@ _FIRST_LAYERS = 2  # more gain nothing at order two
 # conditions, as r^(pi / 2 angle) between a value and a flux, and worse for a clamped solid.
 _ALIKE, _FLUX_JUMPS, _MIXED, _MIXED_SYSTEM = 1.2, 0.8, 0.6, 0.4
 _FEW_CELLS = 1000  # a layer may add so many, or else half of what the mesh has; a jagged boundary would need more
+
+
+@lru_cache(maxsize=4)
+def refined_mesh(form: Form, layers: int, foci: frozenset[Focus]) -> Mesh:
+    """Return the stated mesh with these layers, bisected around the foci."""
+    return bisected_mesh(graded(form, layers), form.statement, foci)
 
 
 def first_layers(form: Form) -> int:

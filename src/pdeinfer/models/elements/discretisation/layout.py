@@ -9,9 +9,12 @@ from functools import lru_cache
 import numpy as np
 
 from pdeinfer.models.elements.discretisation.esdirk import EsdirkScheme
+from pdeinfer.models.elements.discretisation.fractions import with_fractions
 from pdeinfer.models.elements.discretisation.resolution import Resolution, mesh_lines, space_axes, time_steps
 from pdeinfer.models.elements.form.blocks import LoadCase, blocks_of, restricted, stacked
+from pdeinfer.models.elements.form.moving import pinned
 from pdeinfer.models.elements.form.weak import Form
+from pdeinfer.posterior.prior.scalars import Unknowns
 from pdeinfer.problem.settings.elements import ElementsSettings
 
 _MOST_GROWTH = 3  # of a grid that load cases share, over the largest of their own
@@ -38,8 +41,10 @@ def layouts(form: Form, settings: ElementsSettings, resolution: Resolution) -> l
     """Return the systems to solve. Under the rules of version 1, all have the grid that suits the whole form."""
 
     def laid_out(solved: Form, suited: Form, resolution: Resolution) -> SystemLayout:
+        own = frozenset(focus for focus in resolution.foci if form.fields[focus.block] in suited.fields)
+        resolution = replace(resolution, foci=own)
         lines = [] if form.statement.domain.mesh else mesh_lines(suited, settings, resolution)
-        return SystemLayout(solved, lines, time_steps(suited, settings, resolution.time))
+        return SystemLayout(solved, lines, time_steps(suited, settings, resolution))
 
     def coarsest_size(suited: Form) -> int:
         layout = laid_out(suited, suited, replace(resolution, space=0, time=0, reach=0))
@@ -47,14 +52,17 @@ def layouts(form: Form, settings: ElementsSettings, resolution: Resolution) -> l
 
     if resolution.version == 1:
         common = laid_out(form, form, resolution)
-        return [replace(common, form=solved) for solved, _ in _by_operator(form)]
+        return [replace(common, form=solved) for solved, _ in _by_operator(form, adapted=False)]
     found = []
-    for solved, blocks in _by_operator(form):
-        own = [laid_out(block, block, resolution) for block in blocks]
+    for solved, blocks in _by_operator(form, adapted=settings.refine):
+        own = [laid_out(alone, block, resolution) for block, alone in blocks.items()]
+        if len(own) == 1:
+            found += own
+            continue
         suited = restricted(form, [name for block in blocks for name in block.fields])
         if crowded := len(space_axes(form)) > 1 and len({block.points for block in blocks}) > _FEW_SOURCES:
             suited = replace(suited, terms=tuple(replace(term, points=()) for term in suited.terms))
-        if len(blocks) > 1 and coarsest_size(suited) <= _MOST_GROWTH * max(map(coarsest_size, blocks)):
+        if coarsest_size(suited) <= _MOST_GROWTH * max(map(coarsest_size, blocks)):
             apart = tuple(own) if crowded and not form.statement.domain.mesh else ()
             found.append(replace(laid_out(solved, suited, resolution), apart=apart))
         else:
@@ -63,11 +71,23 @@ def layouts(form: Form, settings: ElementsSettings, resolution: Resolution) -> l
 
 
 @lru_cache(maxsize=8)
-def _by_operator(form: Form) -> list[tuple[Form, list[Form]]]:
-    """For each operator, the form that is solved and the blocks in it."""
-    if len(names := blocks_of(form)) == 1:
-        return [(form, [form])]
-    groups: dict[Hashable, list[Form]] = defaultdict(list)
-    for block in (restricted(form, fields) for fields in names):
-        groups[LoadCase(block).operator if block.is_linear else block].append(block)
-    return [(stacked([*map(LoadCase, each)]) if len(each) > 1 else each[0], each) for each in groups.values()]
+def pinned_blocks(form: Form, narrow: bool) -> list[Form]:
+    """Return each block in its reference coordinates. With `narrow`, these follow narrow features as well as jumps."""
+    unknowns = Unknowns.of(form.statement)
+    medians = {name: float(each) for name, each in unknowns.values(np.zeros(unknowns.size)).items()}
+    return [pinned(restricted(form, fields), medians, narrow) for fields in blocks_of(form)]
+
+
+@lru_cache(maxsize=8)
+def _by_operator(form: Form, adapted: bool) -> list[tuple[Form, dict[Form, Form]]]:
+    """For each operator, the form that is solved, and each block in it with the form that solves it alone."""
+    groups: dict[Hashable, dict[Form, Form]] = defaultdict(dict)
+    blocks = pinned_blocks(form, narrow=adapted)
+    for block in blocks:
+        alone = with_fractions(block) if adapted else block
+        can_share = len(blocks) > 1 and block.is_linear and not block.motion
+        groups[LoadCase(alone).operator if can_share else block][block] = alone
+    return [
+        (stacked([*map(LoadCase, each.values())]) if len(each) > 1 else next(iter(each.values())), each)
+        for each in groups.values()
+    ]

@@ -28,6 +28,7 @@ class QuadraturePoints:
     inverse: np.ndarray  # the derivatives of the reference coordinates
     weights: np.ndarray
     normals: np.ndarray | None = None
+    facet: int | None = None  # of the reference cell, on which the points lie
     _operators: dict = field(default_factory=dict, init=False)
 
     @property
@@ -88,7 +89,7 @@ def on_sides(space: FunctionSpace, sides: Sequence[Side]) -> Iterator[Quadrature
         rule = _rule(space, cells, points[:, None], weights[:, None])
         normals = space.element.facet_normals[facet] @ rule.inverse
         lengths = np.linalg.norm(normals, axis=-1)
-        yield replace(rule, weights=rule.weights * lengths, normals=normals / lengths[..., None])
+        yield replace(rule, weights=rule.weights * lengths, normals=normals / lengths[..., None], facet=facet)
 
 
 def at_nodes(space: FunctionSpace, sides: Sequence[Side] | None, taken: np.ndarray) -> QuadraturePoints:

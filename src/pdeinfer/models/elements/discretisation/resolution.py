@@ -9,7 +9,9 @@ import numpy as np
 
 from pdeinfer.errors import InputError
 from pdeinfer.models.elements.discretisation.esdirk import EsdirkScheme
+from pdeinfer.models.elements.discretisation.foci import Focus, bisected, from_rows, to_rows
 from pdeinfer.models.elements.form.breakpoints import breaks_along, distinct, position_of
+from pdeinfer.models.elements.form.features import REACH
 from pdeinfer.models.elements.form.structure import fields_in, in_space
 from pdeinfer.models.elements.form.weak import Form
 from pdeinfer.problem.settings.elements import ElementsSettings
@@ -23,7 +25,6 @@ _LARGE_MESH = (0, 0, 150_000, 10_000)  # vertices, from which a given mesh start
 _BEST_ORDER = 4  # on a box, to which the order rises before the cells are cut
 _LAYER = 0.35  # the ratio of the widths of cells that shrink towards a place
 _STEPS = 8  # over the time that the data span
-_REACH = 32  # the first cut-off, as a multiple of the finite part of an infinite axis
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Resolution:
     functions: int = 0
     layers: int = 0  # around the singular corners of a given mesh
     version: int = 2  # of the rules that lay out the grids, so that a stored result keeps its own
+    foci: frozenset[Focus] = frozenset()  # of local refinement, whose cells and steps the levels then cut
 
     def finer(self, *directions: str) -> "Resolution":
         """Return the next level in these directions."""
@@ -44,12 +46,14 @@ class Resolution:
 
     def to_state(self) -> dict[str, np.ndarray]:
         """Return the arrays that a result stores."""
-        return {"resolution": np.array(astuple(self))}
+        levels = np.array(astuple(replace(self, foci=frozenset()))[:-1])
+        return {"resolution": levels} | ({"foci": to_rows(self.foci)} if self.foci else {})
 
     @staticmethod
     def from_state(state: Mapping[str, np.ndarray]) -> "Resolution":
         """Return the resolution that a result has stored. One that names no version is of the first."""
-        return Resolution(*[*state["resolution"].tolist(), 1][:6])
+        levels = Resolution(*np.append(state["resolution"], 1)[:6].tolist())
+        return replace(levels, foci=from_rows(state["foci"])) if "foci" in state else levels
 
 
 def space_axes(form: Form) -> list[Axis]:
@@ -96,24 +100,28 @@ def mesh_lines(form: Form, settings: ElementsSettings, resolution: Resolution) -
         low, high = form.statement.spans[axis.name]
         if stated:  # equal cells; around a hole on the axis of symmetry, cells of equal ratio
             cuts = (np.geomspace if axis.name == "r" and low > 0 else np.linspace)(low, high, stated[axis.name] + 1)
+            if axis.name in form.motion:
+                cuts = np.array([low, *distinct(np.append(cuts, form.motion[axis.name].knots), low, high), high])
         else:
-            cuts = _fitted(axis, low, high, form, resolution.space)
+            cuts = _fitted(axis, low, high, form, resolution)
         if math.isinf(axis.high):
             width = cuts[-1] - cuts[-2]
             doublings = np.arange(1, 80)
             beyond = high + width * (2.0 ** (doublings + 1) - 2)
             cuts = np.append(
-                cuts, beyond[: 1 + np.searchsorted(beyond, low + (high - low) * _REACH * 8**resolution.reach)]
+                cuts, beyond[: 1 + np.searchsorted(beyond, low + (high - low) * REACH * 8**resolution.reach)]
             )
-        lines.append(_cut(cuts, resolution.space - _raises(form, settings, resolution.space)))
+        cuts = cuts if stated else bisected(cuts, form.statement, axis.name, resolution.foci)
+        lines.append(_cut(cuts, pieces_along(axis.name, form, settings, resolution)))
     return lines
 
 
-def _fitted(axis: Axis, low: float, high: float, form: Form, level: int) -> np.ndarray:
+def _fitted(axis: Axis, low: float, high: float, form: Form, resolution: Resolution) -> np.ndarray:
     """Cells that end where coefficients jump, and shrink towards the places where solutions tend to be rough."""
     statement = form.statement
     axes = space_axes(form)
-    breaks = breaks_along(axis.name, low, high, form.integrands, statement)
+    level = resolution.space
+    breaks = breaks_along(axis.name, low, high, form.integrands, statement, exhaustive=resolution.version > 1)
     sources = [position_of(point, statement)[axes.index(axis)] for point in form.points]
     kinks = breaks.kinks if len(breaks.kinks) <= _MOST_KINKS[len(axes)] else np.zeros(0)
     fixed = [low, *distinct(np.concatenate([breaks.jumps, kinks, sources]), low, high), high]
@@ -139,23 +147,28 @@ def _filled(fixed: Sequence[float] | np.ndarray, width: float) -> np.ndarray:
     return np.concatenate([[fixed[0]], *pieces])
 
 
+def pieces_along(axis: str, form: Form, settings: ElementsSettings, resolution: Resolution) -> int:
+    """Return into how many equal pieces global refinement cuts each cell of a box, or each step."""
+    return _pieces(resolution.time if axis == "t" else resolution.space - _raises(form, settings, resolution.space))
+
+
 def _pieces(level: int) -> int:
     """1, 2, 3, 5, 8, 12, ..."""
     return math.ceil(1.5 * _pieces(level - 1)) if level else 1
 
 
-def _cut(cuts: np.ndarray, level: int) -> np.ndarray:
-    pieces = _pieces(level)
+def _cut(cuts: np.ndarray, pieces: int) -> np.ndarray:
     return np.interp(np.arange((len(cuts) - 1) * pieces + 1) / pieces, np.arange(len(cuts)), cuts)
 
 
-def time_steps(form: Form, settings: ElementsSettings, level: int) -> EsdirkScheme:
+def time_steps(form: Form, settings: ElementsSettings, resolution: Resolution) -> EsdirkScheme:
     """Return steps that end at each switch and knot of an input, and double from tiny after each restart."""
     statement = form.statement
     if "t" not in statement.domain.names:
         return EsdirkScheme(np.zeros(0), np.zeros(0, bool))
     low, high = statement.spans["t"]
-    breaks = breaks_along("t", low, high, form.integrands, statement)
+    level = resolution.time
+    breaks = breaks_along("t", low, high, form.integrands, statement, exhaustive=resolution.version > 1)
     if settings.steps:
         short = np.append(low, breaks.jumps) + (high - low) / settings.steps / 32  # a restart is less accurate
         inner = np.concatenate([breaks.jumps, short, np.linspace(low, high, settings.steps + 1)])
@@ -167,10 +180,10 @@ def time_steps(form: Form, settings: ElementsSettings, level: int) -> EsdirkSche
             _graded(first, last, longest, observed, breaks.kinks, level)
             for first, last in itertools.pairwise([low, *breaks.jumps, high])
         ]
-        edges = np.concatenate([[low], *pieces])
+        edges = bisected(np.concatenate([[low], *pieces]), statement, "t", resolution.foci)
     restarts = np.zeros((len(edges) - 1, _pieces(level)), bool)
     restarts[np.append(0, np.searchsorted((edges[1:] + edges[:-1]) / 2, breaks.jumps)), 0] = True
-    return EsdirkScheme(_cut(edges, level), restarts.ravel())
+    return EsdirkScheme(_cut(edges, _pieces(level)), restarts.ravel())
 
 
 def _graded(

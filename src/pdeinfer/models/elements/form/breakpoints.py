@@ -1,18 +1,21 @@
 """The places at which coefficients jump or have kinks, and those of point sources."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
-from pdeinfer.models.elements.form.structure import fields_in, unknowns_in, varies_along
+from pdeinfer.models.elements.form.structure import is_known, varies_along
 from pdeinfer.problem.statement import Statement
 from pdeinfer.symbolic.algebra import call, subtract
 from pdeinfer.symbolic.binding import Binding
-from pdeinfer.symbolic.calculus import leaves, nodes
-from pdeinfer.symbolic.expression import Call, Expression, Function, Normal
+from pdeinfer.symbolic.calculus import nodes
+from pdeinfer.symbolic.expression import Call, Expression, Function
+from pdeinfer.symbolic.intervals import enclose
 
 _SAMPLES = 20_001  # between which a switch is looked for
+_ZOOMS, _ZOOM = 4, 100
 
 
 def position_of(point: Sequence[Expression], statement: Statement) -> np.ndarray:
@@ -28,8 +31,13 @@ class Breaks:
     kinks: np.ndarray
 
 
-def breaks_along(axis: str, low: float, high: float, expressions: Sequence[Expression], statement: Statement) -> Breaks:
-    """Return the sorted breaks of some expressions, strictly between `low` and `high`."""
+def breaks_along(
+    axis: str, low: float, high: float, expressions: Sequence[Expression], statement: Statement, exhaustive: bool
+) -> Breaks:
+    """Return the sorted breaks of some expressions, strictly between `low` and `high`.
+
+    Unless `exhaustive`, as in results of the first version, two that lie very close together may be missed.
+    """
     jumps, kinks = [np.zeros(0)], [np.zeros(0)]
     cells = {each.name: each for each in statement.functions if "shape" in each.prior.parameters}
     for node in nodes(*expressions):
@@ -40,11 +48,8 @@ def breaks_along(axis: str, low: float, high: float, expressions: Sequence[Expre
             count = cells[node.name].prior.parameters["shape"][cells[node.name].axes.index(axis)]
             jumps.append(np.linspace(*statement.spans[axis], count + 1))
         elif isinstance(node, Call) and (branch := _branch(node)) and _is_known_along(branch, axis, statement):
-
-            def taken(at: np.ndarray, branch: Expression = branch) -> np.ndarray:
-                return Binding({axis: at}, statement.constants, statement.inputs).evaluate(branch)
-
-            (kinks if node.name in ("abs", "minimum", "maximum") else jumps).append(_changes(taken, low, high))
+            changes = _changes(branch, axis, low, high, statement, exhaustive)
+            (kinks if node.name in ("abs", "minimum", "maximum") else jumps).append(changes)
     return Breaks(distinct(np.concatenate(jumps), low, high), distinct(np.concatenate(kinks), low, high))
 
 
@@ -70,14 +75,24 @@ def _branch(node: Call) -> Expression | None:
 
 
 def _is_known_along(expression: Expression, axis: str, statement: Statement) -> bool:
-    if fields_in(expression) or unknowns_in(expression, statement):
-        return False
-    return varies_along(expression, statement) == {axis} and not any(isinstance(s, Normal) for s in leaves(expression))
+    return is_known(expression, statement) and varies_along(expression, statement) == {axis}
 
 
-def _changes(taken: Callable[[np.ndarray], np.ndarray], low: float, high: float) -> np.ndarray:
-    """Where a piecewise constant function changes, by bisection."""
+@lru_cache(maxsize=256)
+def _changes(
+    branch: Expression, axis: str, low: float, high: float, statement: Statement, exhaustive: bool
+) -> np.ndarray:
+    """Where a piecewise constant function changes, by bisection. Intervals that may hide a change are sampled again."""
+
+    def taken(at: np.ndarray) -> np.ndarray:
+        return Binding({axis: at}, statement.constants, statement.inputs).evaluate(branch)
+
     samples = np.linspace(low, high, _SAMPLES)
+    for _ in range(_ZOOMS if exhaustive else 0):
+        ends = samples[:-1], samples[1:]
+        unsure = np.not_equal(*enclose(branch, {axis: ends}, statement.constants, statement.inputs))
+        if unsure.sum() * _ZOOM < _SAMPLES:
+            samples = np.union1d(samples, np.linspace(ends[0][unsure], ends[1][unsure], _ZOOM))
     values = np.nan_to_num(taken(samples))
     changed = np.flatnonzero(values[1:] != values[:-1])
     left, right = samples[changed], samples[changed + 1]

@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from functools import cache
 
-from pdeinfer.models.elements.form.structure import Unsupported, fields_in, in_space, jumps_along, plain, unknowns_in
+from pdeinfer.models.elements.form.structure import Unsupported, fields_in, in_space, jumps_along, plain
 from pdeinfer.problem.statement import Equation, Statement
 from pdeinfer.symbolic.algebra import ONE, ZERO, add, call, divide, multiply, negative, subtract
 from pdeinfer.symbolic.calculus import children, nodes
@@ -46,8 +46,6 @@ def _conservation_form(equation: Equation, statement: Statement) -> Conservation
     _refuse_differentiated_jumps(source, statement)
     for part, factor in parts.items():
         if isinstance(part, Call):
-            if moving := unknowns_in(add(*part.arguments), statement):
-                raise Unsupported(f"puts a point source at the unknown {moving[0]}; a narrow Gaussian can stand for it")
             if any(isinstance(node, Coordinate) for node in nodes(*part.arguments)):
                 raise Unsupported("has a point source that moves; a narrow Gaussian can stand for it")
             points[part.arguments] = plain(factor, statement)

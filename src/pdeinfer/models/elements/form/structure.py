@@ -12,6 +12,7 @@ from pdeinfer.symbolic.calculus import STEPS, differentiate, expand, leaves, nod
 from pdeinfer.symbolic.expression import Call, Coordinate, Expression, Field, Function, Parameter
 
 JUMPS = STEPS | {"mod"}
+CONDITIONS = STEPS - {"sign", "floor"}
 
 
 class Unsupported(InputError):
@@ -86,6 +87,12 @@ def unknowns_in(expression: Expression, statement: Statement) -> list[str]:
     """Return the names of the unknown scalars and functions that occur."""
     names = {unknown.name for unknown in (*statement.unknowns, *statement.functions)}
     return sorted({leaf.name for leaf in leaves(expression) if isinstance(leaf, Parameter | Function)} & names)
+
+
+def is_known(expression: Expression, statement: Statement) -> bool:
+    """Return whether coordinates, constants and inputs give its value."""
+    symbols = all(type(leaf) in (Coordinate, Parameter, Function) for leaf in leaves(expression))
+    return symbols and not unknowns_in(expression, statement)
 
 
 def pair(scores: Sequence[Sequence[float]]) -> list[int] | None:

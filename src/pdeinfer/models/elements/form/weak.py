@@ -2,27 +2,26 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 from pdeinfer.models.elements.form.boundary import check_coverage, conditions_on
 from pdeinfer.models.elements.form.conservation import ConservationForm, conservation_form
 from pdeinfer.models.elements.form.initial import InitialCondition, initial_condition_of, rate_of, with_initial_state
+from pdeinfer.models.elements.form.places import moving_places
 from pdeinfer.models.elements.form.structure import (
-    JUMPS,
     Unsupported,
     fields_in,
     in_space,
     is_affine,
     pair,
     plain,
-    unknowns_in,
-    varies_along,
 )
 from pdeinfer.problem.statement import Side, Statement
 from pdeinfer.symbolic.algebra import ZERO, negative, subtract
-from pdeinfer.symbolic.calculus import nodes, substitute
-from pdeinfer.symbolic.expression import Call, Expression, Field
+from pdeinfer.symbolic.calculus import substitute
+from pdeinfer.symbolic.expression import Expression, Field
 
 type Point = tuple[Expression, ...]
 
@@ -39,6 +38,15 @@ class WeakTerm:
     points: tuple[Point, ...] = ()  # one, or one for each load case
 
 
+class Motion(NamedTuple):
+    """The map between a coordinate and the reference coordinate in which the equations are solved."""
+
+    physical: Expression  # of the reference coordinate
+    reference: Expression  # of the physical coordinate
+    stretch: Expression  # the derivative of `physical`, as a function of the physical coordinate
+    knots: tuple[float, ...]  # in the reference coordinate
+
+
 @dataclass(frozen=True, eq=False)
 class Form:
     """The weak form: for each field, terms whose sum vanishes for all its test functions."""
@@ -48,6 +56,7 @@ class Form:
     terms: tuple[WeakTerm, ...]
     initial: InitialCondition
     cases: tuple[tuple[str, ...], ...] = ()  # the fields of each load case, where several are stacked
+    motion: Mapping[str, Motion] = field(default_factory=dict)  # by axis, where places in the equations are unknown
 
     @property
     def load_cases(self) -> tuple[tuple[str, ...], ...]:
@@ -104,7 +113,7 @@ def weak_form(statement: Statement) -> Form:
     evolving = [name for name in laws if any(leaf.name == name and "t" in leaf.axes for leaf in symbols)]
     initial, statement = initial_condition_of(statement, [*evolving, *map(rate_of, waves)])
     form = Form(statement, fields, tuple(_finished(terms, fields, initial, statement)), initial)
-    _refuse_unknown_switches(form)
+    moving_places(form.integrands, form.points, statement)
     for expression in form.shown:
         form.require_readable(expression, _HIGHEST_ORDER)
     return form
@@ -112,7 +121,7 @@ def weak_form(statement: Statement) -> Form:
 
 def _paired_laws(statement: Statement) -> dict[str, ConservationForm]:
     """The equation that each field's test functions multiply."""
-    names = [field.name for field in statement.fields]
+    names = [each.name for each in statement.fields]
     equations = [each for each in statement.equations if each.side is None and not each.initial]
     if not equations:
         raise Unsupported("no equation is stated")
@@ -196,13 +205,3 @@ def _lowered(expression: Expression, fields: tuple[str, ...]) -> Expression:
             once = leaf.axes.index("t")
             replacements[leaf] = Field(rate_of(leaf.name), leaf.axes[:once] + leaf.axes[once + 1 :])
     return substitute(expression, replacements)
-
-
-def _refuse_unknown_switches(form: Form) -> None:
-    """No mesh follows a jump at an unknown place, and the gradient would not see it move."""
-    statement = form.statement
-    stated = [subtract(each.left, each.right) for each in statement.equations]
-    for node in nodes(*stated):
-        switch = isinstance(node, Call) and node.name in JUMPS and not fields_in(node)
-        if switch and varies_along(node, statement) and (moving := unknowns_in(node, statement)):
-            raise Unsupported(f"a term switches where the unknown {moving[0]} says; a steep tanh can stand for it")

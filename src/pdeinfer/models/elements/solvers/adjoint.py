@@ -24,9 +24,8 @@ from pdeinfer.symbolic.calculus import differentiate, nodes
 from pdeinfer.symbolic.expression import Expression, Field, Function, Parameter
 
 type Symbol = Field | Function | Parameter
-type Derivatives = list[
-    tuple[int, InterpolationOperator, Any]
-]  # an expression's index, a symbol in it, and the derivative's values
+# An expression's index, a symbol in it, and the derivative's values.
+type Derivatives = list[tuple[int, InterpolationOperator, Any]]
 type Curvatures = dict[tuple[InterpolationOperator, InterpolationOperator], np.ndarray]
 
 
@@ -41,7 +40,7 @@ class _Pointwise:
 
     def __init__(self, coefficients: Coefficients, expressions: Sequence[Expression], variables: Variables) -> None:
         self.coefficients = coefficients
-        self.expressions = expressions
+        self.expressions = [coefficients.differentiable(each) for each in expressions]
         self.lookup = partial(coefficients.value, variables=variables)
 
     def _moving(self, expression: Expression) -> list[tuple[Symbol, Expression]]:
@@ -159,7 +158,7 @@ class DiscreteAdjoint:
         self.observations = [
             (
                 slice(first, first + observation.count),
-                _Pointwise(observation.coefficients, [observation.expression], variables),
+                _Pointwise(observation.coefficients.at(variables), [observation.expression], variables),
             )
             for first, observation in zip(ends, observations, strict=False)
         ]
@@ -175,6 +174,12 @@ class DiscreteAdjoint:
         for each in self.systems:
             each.adjoint(totals, weights.shape[1])
         return self.prior.vjp(self.latent, as_flat(self.prior, totals, weights.shape[1])).T
+
+    def multipliers(self, weights: np.ndarray) -> list[np.ndarray]:
+        """Return each system's adjoint solution (dofs, stages, batch) for a weighted sum of the rows."""
+        totals: Variables = {}
+        self._seed(weights, totals)
+        return [each.adjoint(totals, weights.shape[1]) for each in self.systems]
 
     def hessian(
         self, weights: np.ndarray, metric: Callable[[np.ndarray], np.ndarray]

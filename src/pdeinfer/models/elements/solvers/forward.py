@@ -117,7 +117,9 @@ def _guesses(equations: DiscreteEquations, anchor: np.ndarray | None) -> Iterato
     smooth = np.cos(((places - places.min(axis=0)) / np.ptp(places, axis=0)).sum(axis=1))[:, None]
     for k, name in enumerate(system.form.fields):
         if name in stated:
-            (values,) = values_of([stated[name]], partial(system.nodes.value, variables=equations.values))
+            (values,) = values_of(
+                [stated[name]], partial(system.nodes.at(equations.values).value, variables=equations.values)
+            )
             guess[:, k] = np.broadcast_to(values, (len(guess), 1, batch))[:, 0]
         else:
             guess[:, k] = level = _boundary_level(equations, name)

@@ -19,16 +19,17 @@ from pdeinfer.models.elements.discretisation.coefficients import (
     StageCoefficients,
     trajectory_key,
 )
-from pdeinfer.models.elements.discretisation.esdirk import EsdirkScheme
+from pdeinfer.models.elements.discretisation.esdirk import STAGES, EsdirkScheme
 from pdeinfer.models.elements.discretisation.programs import Program, values_of
 from pdeinfer.models.elements.discretisation.spaces import FunctionSpace
-from pdeinfer.models.elements.form.structure import fields_in, unknowns_in, varies_along
+from pdeinfer.models.elements.form.moving import in_reference
+from pdeinfer.models.elements.form.structure import CONDITIONS, fields_in, unknowns_in, varies_along
 from pdeinfer.models.elements.form.weak import Form
 from pdeinfer.models.elements.parameters import Variables
 from pdeinfer.posterior.model import Observable
 from pdeinfer.posterior.prior.prior import Prior
-from pdeinfer.symbolic.calculus import nodes
-from pdeinfer.symbolic.expression import Call, Coordinate, Expression
+from pdeinfer.symbolic.calculus import nodes, substitute
+from pdeinfer.symbolic.expression import Call, Coordinate, Expression, Parameter
 
 type Sweep = Callable[[np.ndarray, bool], np.ndarray]
 
@@ -43,7 +44,7 @@ class System:
         self.form = assembly.form
         self.cases = self.form.load_cases
         self.stages = len(self.cases) * scheme.size
-        self.grid = BlockGrid(self.form.fields, assembly.space, scheme)
+        self.grid = BlockGrid(self.form.fields, assembly.space, scheme, self.form.motion)
         self.coefficients = [
             StageCoefficients(p.rule, self.grid, self.form, prior, len(self.cases)) for p in assembly.integrals
         ]
@@ -60,6 +61,20 @@ class System:
     def nodes(self) -> StageCoefficients:
         rule = quadrature.at_nodes(self.assembly.space, None, np.zeros(self.assembly.space.size, bool))
         return StageCoefficients(rule, self.grid, self.form, self.prior)
+
+    @cached_property
+    def alike(self) -> np.ndarray | None:
+        """Each stage's latest restart, if the operator changes only at switches."""
+        if not self.varying or not self.form.is_linear:
+            return None
+        statement = self.form.statement
+        derivatives = [each for integral in self.assembly.integrals for each in integral.derivative_expressions]
+        conditions = (node for node in nodes(*derivatives) if isinstance(node, Call) and node.name in CONDITIONS)
+        switches = {node: Parameter("@switch") for node in conditions if varies_along(node, statement) == {"t"}}
+        if any("t" in varies_along(substitute(each, switches), statement) for each in derivatives):
+            return None
+        restarts = self.scheme.restarts
+        return np.repeat(np.maximum.accumulate(np.arange(len(restarts)) * restarts) * STAGES, STAGES)
 
     @cached_property
     def shared_sweep(self) -> Sweep:
@@ -111,7 +126,9 @@ class DiscreteEquations:
         self.assembly = system.assembly
         self.values = values
         self.batch = batch
-        self.terms = list(zip(system.assembly.integrals, system.coefficients, strict=True))
+        self.terms = list(
+            zip(system.assembly.integrals, (each.at(values) for each in system.coefficients), strict=True)
+        )
         self._fixed: dict[Program, list[Any]] = {}
 
     def prepared(self, program: Program, coefficients: StageCoefficients) -> list[Any]:
@@ -161,14 +178,13 @@ class DiscreteEquations:
 
     def sweeper(self, state: Variables) -> Sweep:
         """Return the solver for the Jacobian of all stages, at a state that a linear problem may leave empty."""
-
         system = self.system
 
         def matrices(stages: slice) -> tuple[np.ndarray, np.ndarray | None]:
             stages = slice(*stages.indices(system.scheme.size))  # of the first load case
             return self.matrices({key: state[key][:, stages] for key in (STATES, RATES) if key in state}, stages)
 
-        stages = Stages(system.scheme.shifts, system.scheme.history, system.scheme.influence)
+        stages = Stages(system.scheme.shifts, system.scheme.history, system.scheme.influence, system.alike)
         sweep = self.assembly.storage.sweeper(matrices, stages, system.varying)
         return sweep if len(system.cases) == 1 else partial(_sweep_cases, sweep, system)
 
@@ -197,7 +213,6 @@ class ObservationOperator:
         expression, points, side = observable
         first = next(iter(systems.values()))
         form.require_readable(expression, first.assembly.space.element.order)
-        self.expression = form.readable(expression, side)
         self.count = len(points)
         self.systems = [systems[leaf.name] for leaf in fields_in(expression)]
         grids = {
@@ -205,12 +220,15 @@ class ObservationOperator:
             for name, system in systems.items()
         }
         grids |= {name: grid for grid in grids.values() for name in grid.fields}
+        self.expression = in_reference(
+            form.readable(expression, side), {name: each.motion for name, each in grids.items()}
+        )
         points = _off_axis(np.asarray(points, float), expression, first.assembly.space)
         self.coefficients = ObservedCoefficients(points, side, grids, form, first.prior)
 
     def __call__(self, variables: Variables, batch: int) -> np.ndarray:
         """(points, batch)"""
-        (values,) = values_of([self.expression], partial(self.coefficients.value, variables=variables))
+        (values,) = values_of([self.expression], partial(self.coefficients.at(variables).value, variables=variables))
         return np.broadcast_to(values, (self.count, 1, batch))[:, 0]
 
 
