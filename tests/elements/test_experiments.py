@@ -146,3 +146,15 @@ def test_an_executor_gets_each_operator_as_a_task(solved, monkeypatch):
         values = spread(case.posterior, Run(executor=pool)).model.observe(np.zeros((1, 1)))
     assert len(tasks) == 2
     np.testing.assert_allclose(values, [[1 / 8, 7 / 8, 9 / 8]])
+
+
+def test_fitted_rows_and_heads_near_the_wells_can_be_read_together(solved):
+    wells = {f"e{k}": {"constants": {"a": a}} for k, a in enumerate([0.5, 0.21, 0.77])}
+    data = [{"table": {"x": [0.5], "y": [0.9], "value": [0.03]}, "noise": 0.01, "experiment": name} for name in wells]
+    keys = {"equations": ["-lap(u) = delta(x - a, y - 0.5)"], "boundary": {"all": "u = 0"}}
+    case = solved(**keys, domain=SQUARE, experiments=wells, data=data)
+    table = case.problem.statement.tables[0]
+    both = [Observable(table.expression, table.points), Observable(table.expression, np.array([[0.5, 0.53]]))]
+    far, near = case.model.observe(np.zeros((1, 0)), both)[0]
+    assert far == case.model.observe(np.zeros((1, 0)))[0, 0]
+    assert near == pytest.approx(np.log(0.5393526 / 0.03) / (2 * np.pi), rel=5e-3)

@@ -34,11 +34,6 @@ type Coordinates = dict[str, np.ndarray]  # each shaped (points, stages, draws),
 STATES, RATES = "@states", "@rates"  # the keys of a system's solution among the variables: (dofs, stages, batch)
 
 
-def trajectory_key(block: tuple[str, ...]) -> str:
-    """Return the key of a block's solution among the variables, shaped (stages * dofs, 1, batch)."""
-    return f"@trajectory of {block[0]}"
-
-
 class BlockGrid(NamedTuple):
     """Where the fields of one block are discretised."""
 
@@ -46,6 +41,11 @@ class BlockGrid(NamedTuple):
     space: FunctionSpace
     scheme: EsdirkScheme
     motion: Mapping[str, Motion]
+
+    @property
+    def key(self) -> str:
+        """Of the solution among the variables, shaped (stages * dofs, 1, batch). A block may have several grids."""
+        return f"@{self.fields[0]} on {id(self.space)}, {id(self.scheme)}"
 
 
 @dataclass(frozen=True)
@@ -247,7 +247,7 @@ class ObservedCoefficients(Coefficients):
         if not grid.scheme.steady:
             weights = grid.scheme.interpolation(times, leaf.axes.count("t"), leaf.name in self.form.initial.inside)[0]
             matrices = _in_time(matrices[0], weights, moment)
-        return InterpolationOperator(trajectory_key(grid.fields), matrices, (count, 1), draws)
+        return InterpolationOperator(grid.key, matrices, (count, 1), draws)
 
 
 def _in_time(across: sparse.csr_array, weights: sparse.csr_array, moment: np.ndarray) -> tuple[sparse.csr_array, ...]:

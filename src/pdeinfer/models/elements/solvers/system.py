@@ -17,7 +17,6 @@ from pdeinfer.models.elements.discretisation.coefficients import (
     BlockGrid,
     ObservedCoefficients,
     StageCoefficients,
-    trajectory_key,
 )
 from pdeinfer.models.elements.discretisation.esdirk import STAGES, EsdirkScheme
 from pdeinfer.models.elements.discretisation.programs import Program, values_of
@@ -45,6 +44,7 @@ class System:
         self.cases = self.form.load_cases
         self.stages = len(self.cases) * scheme.size
         self.grid = BlockGrid(self.form.fields, assembly.space, scheme, self.form.motion)
+        self._keys = [self.grid._replace(fields=case).key for case in self.cases]
         self.coefficients = [
             StageCoefficients(p.rule, self.grid, self.form, prior, len(self.cases)) for p in assembly.integrals
         ]
@@ -96,7 +96,7 @@ class System:
     def by_block(self, trajectory: np.ndarray) -> Variables:
         """Return a trajectory (stages, dofs, batch) as observations read it."""
         flat = trajectory.reshape(len(self.cases), -1, 1, trajectory.shape[-1])
-        return dict(zip(map(trajectory_key, self.cases), flat, strict=True))
+        return dict(zip(self._keys, flat, strict=True))
 
     def variables(self, trajectory: np.ndarray) -> Variables:
         """Return a trajectory as the integrands read it."""
