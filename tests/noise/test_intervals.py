@@ -11,6 +11,7 @@ from pdeinfer.posterior.gaussian.affine import gaussian_at_noise
 from pdeinfer.posterior.likelihood.noise import Noise
 from pdeinfer.posterior.model import ForwardModel, Traits
 from pdeinfer.posterior.posterior import Posterior
+from pdeinfer.results.budget import Budget
 from pdeinfer.results.validate.examination import Examination
 
 SD = 0.02
@@ -58,7 +59,7 @@ def fitted(table, value):
 def failed_checks(posterior, gaussian):
     rng = np.random.default_rng(0)
     latents = np.hstack([gaussian.sample(rng, 400), rng.standard_normal((400, 3))])
-    checks, _ = Examination.of(posterior, latents, {}, rng).findings()
+    checks, _ = Examination.of(posterior, latents[None], {}, rng, Budget()).findings()
     return [check.name for check in checks if check.verdict == "adequate" and not check.passed]
 
 
