@@ -95,14 +95,14 @@ def test_equations_that_need_pivoting_are_solved_also_by_the_march(solved, weak,
 
 
 def test_the_march_is_not_misled_by_a_step_that_a_tiny_pivot_has_swallowed(solved):
-    """Without pivoting, the step in u rounds to zero, and u would stay at its first guess."""
-    equations = ["1e-30*u + v + v^3 = 2", "dt(v) + u + v = 3"]
+    """Without pivoting, the step in u can round to zero, and u would stay at its guess."""
     case = solved(
         fields=["u", "v"],
         domain={"t": [0, 1]},
-        equations=equations,
-        initial=["v = 1 + 0*k"],
-        unknowns={"k": "Normal(0, 1)"},
+        equations=["2^(-100)*u + v = k*t", "dt(v) + u + u^3 = 2 + t"],
+        initial=["v = 0"],
+        unknowns={"k": "LogNormal(0, 1)"},
         model={"refine": False},
     )
-    assert case.values("u", [[0.5]]) == pytest.approx(2)
+    values = [case.values("u + u^3 + k", [[0.5]], np.array([[z]])).item() for z in np.linspace(-1, 1, 7)]
+    assert values == pytest.approx([2.5] * 7, abs=1e-3)
