@@ -9,6 +9,7 @@ from itertools import product
 import numpy as np
 
 _MOST = 3  # different marks at either end of a column
+_INTEGER_ENDS = {2**bits - less for bits in (15, 16, 31, 32) for less in (0, 1, 2)}
 
 
 def suspected_marks(numbers: np.ndarray, *, measured: bool) -> list[float]:
@@ -24,11 +25,12 @@ def suspected_marks(numbers: np.ndarray, *, measured: bool) -> list[float]:
 
 
 def _is_code(value: float) -> bool:
-    """Whether it is a run of nines or of one digit, or at the end of an integer type's range."""
+    """Whether it is a run of nines or of one digit, absolute zero, or the end of an integer type's range."""
     digits = f"{abs(value):.6e}"[:8].replace(".", "")
     nines = re.fullmatch(r"999+(25)?0*" if value % 1 else r"\d?999+0*", digits) and abs(value) > 9
-    integer_ends = {2**bits - less for bits in (15, 16, 31, 32) for less in (0, 1, 2)}
-    return bool(nines or re.fullmatch(r"-(\d)\1{2,}|(\d)\2{3,}", f"{value:.15g}")) or abs(value) in integer_ends
+    run = re.fullmatch(r"-(\d)\1{2,}|(\d)\2{3,}", f"{value:.15g}".replace(".", "") if value <= -10 else f"{value:.15g}")
+    scaled = any(round(abs(value) * 10**decimals, 6) in _INTEGER_ENDS for decimals in range(3))  # as loggers store them
+    return bool(nines or run) or scaled or value == -273.15
 
 
 def _is_mark(value: float, rest: np.ndarray, numbers: np.ndarray, measured: bool) -> bool:
@@ -38,7 +40,13 @@ def _is_mark(value: float, rest: np.ndarray, numbers: np.ndarray, measured: bool
     apart = distance / max(np.ptp(bulk), np.abs(bulk).max() / 2, 1e-300 * distance)
     wrong_sign = value < 0 <= rest[0]
     if _is_code(value):
-        return apart > (1 if value < 0 or "999" in f"{value:f}".replace(".", "") else 5) or wrong_sign
+        if value < 0:
+            return apart > 1 or wrong_sign
+        # 999 may well follow 450, 200 and 90: it must also be far for the steps at that end.
+        far = apart > 1 and distance > 3 * np.ptp(rest[-2:] if value > rest[-1] else rest[:2])
+        return apart > 5 or (far and "999" in f"{value:f}".replace(".", ""))
+    if measured and wrong_sign and len(rest) > 4 and apart > 1 and re.fullmatch(r"-9+(\.9+)?", f"{value:.7g}"):
+        return True
     if abs(value) >= 1e15 and apart > 1e8:  # the fill values of floating-point formats
         return True
     if apart < 10 or value == 0:
@@ -49,6 +57,7 @@ def _is_mark(value: float, rest: np.ndarray, numbers: np.ndarray, measured: bool
         value % 1 == 0 and np.mean(bulk % 1 != 0) > 0.5,  # a whole number among decimals
         wrong_sign,
         value < 0 < rest[-1] and apart > 300,
+        len(rest) > 4 and apart > 1e4 and value == float(f"{value:.0e}"),  # a lone digit, then zeros
         len(rest) > 4 and np.count_nonzero(np.diff(np.flatnonzero(numbers == value)) > 1) > 0,  # it recurs exactly
     )
     return measured and len(rest) > 1 and sum(map(bool, signs)) >= 2

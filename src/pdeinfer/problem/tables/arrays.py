@@ -2,7 +2,9 @@
 
 import io
 import math
+import os
 from collections.abc import Callable, Mapping, Sequence
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,7 @@ from pdeinfer.problem.tables.numbers import decimal_mark
 from pdeinfer.problem.tables.sheet import HEAD, Sheet, Wanted
 
 _MATLAB_NUMBERS = ("double", "single", "int", "uint", "logical")
+_PLAIN = (float, str, type(None), Number)  # any other cell, such as a date, is read from its text
 
 
 def in_memory(table: Any, wanted: Wanted) -> Sheet:
@@ -28,8 +31,7 @@ def in_memory(table: Any, wanted: Wanted) -> Sheet:
         indexed = any(name is not None and name not in table.columns for name in table.index.names)
         frame = table.reset_index() if indexed else table
         return _named(frame.columns, lambda index: frame.iloc[:, index], wanted)
-    if hasattr(table, "get_columns"):
-        return _named(table.columns, lambda index: table.to_series(index).to_list(), wanted)
+    table = table.to_dict() if hasattr(table, "get_columns") else table
     if not isinstance(table, Mapping) or not table:
         raise InputError("table must be a DataFrame, an xarray Dataset, or a list of values for each header")
     return _named(list(table), list(table.values()).__getitem__, wanted)
@@ -43,28 +45,28 @@ def read_netcdf(content: bytes, keys: SourceKeys, wanted: Wanted) -> Sheet:
 
 def read_parquet(content: bytes, keys: SourceKeys, wanted: Wanted) -> Sheet:
     """The columns of a Parquet file."""
-    from arro3.core import DataType
     from arro3.io import read_parquet as read_batches
 
-    if not content[:4] == content[-4:] == b"PAR1":  # on which arro3 would print a panic
-        raise InputError("this is no Parquet file, or it is cut short")
-    reader = read_batches(content, batch_size=2**14)
-    names, count = reader.schema.names, 0
-    parts: dict[int, list[np.ndarray]] = {index: [] for index in wanted.indices(list(map(header_text, names)))}
+    with open(os.devnull, "w") as nowhere, open(os.dup(2), "w") as stderr:
+        os.dup2(nowhere.fileno(), 2)  # at a damaged footer arro3 panics, which Rust prints as well as raises
+        try:
+            reader = read_batches(content, batch_size=2**14)
+        finally:
+            os.dup2(stderr.fileno(), 2)
+    names = reader.schema.names
+    count = 0
+    columns: dict[int, list] = {index: [] for index in wanted.indices(list(map(header_text, names)))}
     for batch in reader:
         limits.require(count := count + batch.num_rows, limits.ROWS, "rows")
-        for index, own in parts.items():
-            column = batch.column(index)
-            kind = float if DataType.is_floating(column.type) or DataType.is_integer(column.type) else object
-            own.append(np.fromiter((np.nan if each is None else each for each in column.to_pylist()), kind))
-    return _named(names, lambda index: np.concatenate(parts[index] or [np.zeros(0)]), wanted)
+        for index, column in columns.items():
+            column += batch.column(index).to_pylist()
+    return _named(names, columns.__getitem__, wanted)
 
 
 def read_numpy(content: bytes, keys: SourceKeys, wanted: Wanted) -> Sheet:
     """The arrays of an .npz file."""
     require_small_archive(content, limits.FILE_BYTES)
-    with np.load(io.BytesIO(content), allow_pickle=False) as archive:
-        return _variables(archive.files, archive.__getitem__, keys, wanted)
+    return _variables(np.lib.npyio.NpzFile(io.BytesIO(content), allow_pickle=False), keys, wanted)
 
 
 def read_matlab(content: bytes, keys: SourceKeys, wanted: Wanted) -> Sheet:
@@ -72,36 +74,31 @@ def read_matlab(content: bytes, keys: SourceKeys, wanted: Wanted) -> Sheet:
     import h5py
     from scipy.io import matlab
 
-    def within_limit(name: str, shape: Sequence[int]) -> str:
-        limits.require(8 * math.prod(shape), limits.FILE_BYTES, "unpacked bytes")
-        return name
-
     if matlab.matfile_version(stream := io.BytesIO(content))[0] == 2:
         with h5py.File(stream) as file:  # links, and arrays that are kept in other files, are not followed
             own = [name for name in file if isinstance(file.get(name, getlink=True), h5py.HardLink)]
             names = [name for name in own if getattr(file[name], "external", 1) is None and not file[name].is_virtual]
-            return _variables(names, lambda name: file[within_limit(name, file[name].shape)][()].T, keys, wanted)
+            limits.require(sum(file[name].nbytes for name in names), limits.FILE_BYTES, "unpacked bytes")
+            return _variables({name: file[name][()].T for name in names}, keys, wanted)
     shapes = {name: shape for name, shape, kind in matlab.whosmat(stream) if kind.startswith(_MATLAB_NUMBERS)}
     if not shapes:
         raise InputError("it holds no numeric array; a struct is saved as such arrays by save(file, '-struct', name)")
-
-    def load(name: str) -> np.ndarray:
-        return matlab.loadmat(stream, variable_names=[within_limit(name, shapes[name])])[name]
-
-    return _variables(list(shapes), load, keys, wanted)
+    limits.require(8 * sum(map(math.prod, shapes.values())), limits.FILE_BYTES, "unpacked bytes")
+    arrays = matlab.loadmat(stream, variable_names=list(shapes))
+    return _variables({name: arrays[name] for name in shapes}, keys, wanted)
 
 
-def _variables(names: list[str], load: Callable[[str], np.ndarray], keys: SourceKeys, wanted: Wanted) -> Sheet:
+def _variables(arrays: Mapping[str, np.ndarray], keys: SourceKeys, wanted: Wanted) -> Sheet:
     """The columns of one matrix; or each array as a column, with the axes of a grid matched by their lengths."""
+    names = list(arrays)
     if keys.sheet is not None or len(names) == 1:
         if (name := keys.sheet or names[0]) not in names:
             raise no_such("matrix", name, names)
-        matrix = load(name)
-        if fields := matrix.dtype.names:
+        if fields := (matrix := arrays[name]).dtype.names:
             return _named(fields, lambda index: matrix[fields[index]], wanted)
         if matrix.ndim == 2 and (keys.sheet is not None or 1 not in matrix.shape):
             return _named([""] * matrix.shape[1], lambda index: matrix[:, index], wanted)
-    used = {index: np.squeeze(load(names[index])) for index in wanted.indices(names)}
+    used = {index: np.squeeze(arrays[names[index]]) for index in wanted.indices(names)}
     shape = max((each.shape for each in used.values()), key=len, default=())
     limits.require(math.prod(shape), limits.ROWS, "rows")
     for index, array in used.items():
@@ -117,9 +114,7 @@ def _dataset(dataset: Any, wanted: Wanted) -> Sheet:
     """A grid becomes one row for each point."""
     names = list(dataset.variables)
     used = {index: dataset.variables[names[index]] for index in wanted.indices(list(map(header_text, names)))}
-    sizes: dict[Any, int] = {}
-    for variable in sorted(used.values(), key=lambda variable: -variable.ndim):
-        sizes |= dict(variable.sizes)
+    sizes = {name: size for each in sorted(used.values(), key=lambda v: -v.ndim) for name, size in each.sizes.items()}
     limits.require(math.prod(sizes.values()), limits.ROWS, "rows")
     return _named(names, lambda index: used[index].set_dims(sizes).stack({" row": list(sizes)}), wanted)
 
@@ -127,38 +122,35 @@ def _dataset(dataset: Any, wanted: Wanted) -> Sheet:
 def _named(names: Sequence[Any], column: Callable[[int], Any], wanted: Wanted) -> Sheet:
     sheet = Sheet(list(map(header_text, names)))
     for index in wanted.indices(sheet.headers):
-        values = column(index)
-        stated = getattr(values, "attrs", {})
-        sheet.attributes[index] = {key: str(stated[key]) for key in ("units", "calendar") if key in stated}
-        for holder in (getattr(values, "dtype", None), hasattr(values, "dims") and values.data, values):
-            if hasattr(units := getattr(holder, "units", None), "dimensionality"):  # Pint's, also in pandas or xarray
-                sheet.attributes[index]["units"] = f"{units:D}"
-        sheet.cells[index] = cells = _cells(values, sheet.headers[index])
-        if len(cells) and hasattr(cells[0], "calendar"):  # as xarray decodes the dates of other calendars
-            sheet.attributes[index] = {"units": f"seconds since {cells[0]}", "calendar": cells[0].calendar}
-            sheet.cells[index] = np.array([(cell - cells[0]).total_seconds() for cell in cells])
+        sheet.cells[index], sheet.attributes[index] = _cells(column(index), sheet.headers[index])
     lengths = [len(cells) for cells in sheet.cells.values()] or [1]
     if len(set(lengths)) > 1:
         raise InputError(f"the columns differ in length: {', '.join(map(str, lengths))}")
     sheet.lines = np.arange(1, lengths[0] + 1)
-    sheet.decimal = decimal_mark(
-        cell for each in sheet.cells.values() if isinstance(each, list) for cell in each[:HEAD]
-    )
+    sheet.decimal = decimal_mark(cell for cells in sheet.cells.values() for cell in cells[:HEAD])
     return sheet
 
 
-def _cells(values: Any, header: str) -> Any:
-    """An array of numbers, else a list. What is masked becomes a gap."""
-    if hasattr(values, "dims"):
-        values = physical_values(values.copy(data=getattr(values.data, "magnitude", values.data)))
-    elif hasattr(values, "iloc") and not isinstance(getattr(values, "dtype", None), np.dtype):
-        values = values.pint.magnitude if hasattr(values, "pint") else values.to_numpy(object, na_value=None)
-    values = getattr(values, "magnitude", values)
-    array = np.ma.asarray(values) if hasattr(values, "dtype") else np.ma.asarray(np.asarray(values, dtype=object))
+def _cells(values: Any, header: str) -> tuple[Any, dict[str, str]]:
+    """An array of numbers, else a list of numbers and texts; and its attributes. What is masked becomes a gap."""
+    stated = getattr(values, "attrs", {})
+    attributes = {str(key).lower().replace("units", "unit"): str(stated[key]).strip() for key in stated}
+    quantity = values.data if hasattr(values, "dims") else getattr(values, "pint", values)  # Pint's, if it has units
+    if hasattr(getattr(quantity, "units", None), "dimensionality"):
+        attributes["unit"], values = f"{quantity.units:D}", quantity.magnitude
+    elif hasattr(values, "dims"):
+        values = physical_values(values)
+    if not isinstance(getattr(values, "dtype", None), np.dtype):
+        values = np.asarray(values.to_list() if hasattr(values, "to_list") else values, dtype=object)
+    array = np.ma.asarray(values)
     if array.shape[1:] not in ((), (1,)) or not array.ndim:
         raise InputError(f"the column {shorten(header)} must be a list of values, but has the shape {array.shape}")
     limits.require(len(array), limits.ROWS, "rows")
     array, kind = array.reshape(-1), array.dtype.kind
     if kind in "fiu":
-        return np.ma.filled(array.astype(float), np.nan) if np.ma.is_masked(array) else np.asarray(array)
-    return array.astype(f"{kind}8[us]" if kind in "Mm" else str if kind == "S" else object).tolist()
+        return np.ma.filled(array.astype(float), np.nan) if np.ma.is_masked(array) else np.asarray(array), attributes
+    cells = array.astype(f"{kind}8[us]" if kind in "Mm" else str if kind == "S" else object).tolist()
+    if cells and hasattr(cells[0], "calendar"):  # as xarray decodes the dates of other calendars
+        attributes = {"unit": f"seconds since {cells[0]}", "calendar": cells[0].calendar}
+        return np.array([(cell - cells[0]).total_seconds() for cell in cells]), attributes
+    return [cell if isinstance(cell, _PLAIN) else str(cell) for cell in cells], attributes

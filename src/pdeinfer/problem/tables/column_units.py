@@ -5,20 +5,23 @@ the unit that would be taken, the user is asked.
 """
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator
-from functools import lru_cache
 from typing import NamedTuple
 
+import numpy as np
+
 from pdeinfer.errors import InputError
-from pdeinfer.problem.tables.headers import BEFORE_UNIT, BRACKETS, stems
+from pdeinfer.problem.tables.headers import BRACKETS, spellings, stems
 from pdeinfer.problem.tables.numbers import is_blank
-from pdeinfer.problem.tables.sheet import Sheet
+from pdeinfer.problem.tables.sheet import HEAD, Sheet
 from pdeinfer.problem.units import PURE, Unit, everyday_unit, fitting_unit, parse_unit, units_in_name
 
-_UNIT_WORD = re.compile(r"(?i)(?<![a-z])units?(?![a-z])")
-_BEFORE_UNIT_IN_PROSE = re.compile(r"[,:=]| in | / |(?i:units?) (?![:=(\[]|in )")
+_UNIT_WORD = re.compile(r"(?i)(?<![a-z])units?(?: of | for |(?![a-z]))")
 _LONE_WORD = re.compile(r"(?<![\w/])(?<!\d )(?!in\b)(?:[^\W\d_]|°)[\w/^]+")  # that follows no number
-_BETWEEN_CLAUSES = re.compile(r"[,;](?=[^,;]*\w[^,;]*(?:[:=]| in |[(\[][^,;]*[,;]))|;|(?<=[\])]),")
+_BETWEEN_CLAUSES = re.compile(r"[,;](?=[^,;]*\w[^,;]*(?:[:=]| in |[(\[][^,;]*[,;]))|;|(?<=[\])]),(?! *[-+\d])")
+_BETWEEN_PARTS = re.compile(r"[,:=]| in | / |\s\s+(?=[^\d\s])|\[.*?\]|\(.*?\)")
+_OF_A_NUMBER = re.compile(r"[\])=:][\s:=,]*[-+]?[\d.,]+$")  # as "Depth (m): 12" is, and so of no column
 
 
 class Mention(NamedTuple):
@@ -29,40 +32,82 @@ class Mention(NamedTuple):
     binding: bool = False  # whether it is there to be a unit, so that it is a fault if it is none that fits
 
 
-def column_unit(sheet: Sheet, column: int, role: str, needed: Unit | None) -> tuple[Unit, str]:
+type Remarks = dict[int | str | None, list[Mention]]
+
+
+def remarks_in(sheet: Sheet) -> Remarks:
+    """What the text around a table says of units, by the subject with which each clause begins.
+
+    That is a column's index, a word such as "length", or "" for none. Under None is all that only may be a unit.
+    """
+    names = {f"column{index + 1}": index for index in range(len(sheet.headers))}
+    for index, header in enumerate(sheet.headers):
+        names |= {_subject(header): index} if header else {}
+    remarks: Remarks = defaultdict(list)
+    before: int | str = ""  # the column whose name ended the last clause
+    for line, cells in (*sheet.above, *(row for row in sheet.under if not row[1][1:]), *sheet.skipped[-HEAD:]):
+        place, heading = f"{sheet.line_word} {line}", bool(np.all(line < sheet.lines[:1]))
+        if len(cells) >= max(len(sheet.headers) - 1, 3) and all(cells[:3]) and _UNIT_WORD.search(str(cells[0])):
+            for index, cell in enumerate(cells):  # a row of units
+                remarks[index].append(Mention(str(cell), place))
+        prose = re.sub(r"(?<=[:=]),|,(?= [:=(\[])|[\"'{}]|\.$", "", ", ".join(filter(None, map(str, cells)))[:300])
+        for clause in _BETWEEN_CLAUSES.split(prose):
+            says_unit = bool(_UNIT_WORD.search(clause))
+            text = re.sub(r"^[^\w°%(\[]+|^%+ ", "", _UNIT_WORD.sub(":", clause))
+            first, *others = [each.strip(" _") for each in _BETWEEN_PARTS.split(text) if each.strip(" _:%")] or [""]
+            units = [
+                each for each in (*others, *(m.text for m in _mentions(text, ""))) if says_unit or each not in names
+            ]
+            subject = names.get(_subject(first), _subject(first))
+            if says_unit and not units:
+                subject, units = before, [first]
+            before = names.get(_subject(others[-1] if others else first), "")
+            if _OF_A_NUMBER.search(text):
+                continue
+            if heading and (says_unit or isinstance(subject, int)):
+                remarks[subject] += [Mention(each, place, binding=says_unit and len(set(units)) == 1) for each in units]
+            if not (heading and isinstance(subject, int) and any(map(everyday_unit, units))):
+                telling = says_unit or " in " in text or any(_subject(word) in names for word in text.split())
+                remarks[None] += [Mention(each, place) for each in units + _LONE_WORD.findall(text) * telling]
+    return remarks
+
+
+def _subject(text: str) -> str:
+    """A name as it is compared. A single letter keeps its case."""
+    return spellings(text)[5 if stems(text)[2][1:] else 2]
+
+
+def column_unit(sheet: Sheet, column: int, role: str, needed: Unit | None, remarks: Remarks) -> tuple[Unit, str]:
     """A column's unit, and where it came from. Where the file states none it is `needed`."""
-    header, advice = sheet.headers[column], f'state the unit with units = {{ {role} = "..." }}'
+    advice = f'state the unit with units = {{ {role} = "..." }}'
     if stated := _agreed(list(_own_mentions(sheet, column)), needed, advice):
         return stated
-    above = _preamble_mentions(sheet, column, needed, role)
-    stated = _agreed(above["column"], needed, advice) or _agreed(above["kind"], needed, advice)
+    subjects = [name.strip("[]") for name, _ in needed.dimensions] if needed and not needed.dimensions[1:] else []
+    subjects += [""] * (role in ("value", "sd"))
+    of_its_kind = [each._replace(binding=False) for subject in subjects for each in remarks.get(subject, ())]
+    stated = _agreed(remarks.get(column, []), needed, advice) or _agreed(of_its_kind, needed, advice)
     taken, source = stated or (needed or PURE, "the values" if role == "sd" else "the problem")
-    names = [Mention(header, "the header")]
-    names += [Mention(cells[column], f"{sheet.line_word} {line}") for line, cells in sheet.under if cells[column:]]
-    hints = [(unit, each) for each in names for unit in units_in_name(each.text, taken)[:1]] if needed else []
+    names = sheet.captions(column) | {"its long_name": sheet.attributes.get(column, {}).get("long_name", "")}
+    hints = [(unit, place) for place, text in names.items() if needed for unit in units_in_name(text, taken)[:1]]
     if needed and not hints and not stated:
-        hints = [
-            (unit, each) for each in above["other"] if (unit := everyday_unit(each.text)) and unit.measures_like(taken)
-        ]
-    for unit, mention in hints:
+        vague = ((everyday_unit(each.text), each.place) for each in remarks.get(None, ()))
+        hints = [(unit, place) for unit, place in vague if unit and unit.measures_like(taken)]
+    for unit, place in hints:
         if not (unit.difference.equals(taken.difference) if role == "sd" else unit.equals(taken)):
             choice = advice.replace("...", str(unit)) if unit.measures_like(taken) else advice
-            raise InputError(f"{mention.place} may give the unit {unit}, but {source} has {taken}; {choice}")
-    return taken, f"{source}, as {hints[0][1].place} suggests" if hints and not stated else source
+            raise InputError(f"{place} may give the unit {unit}, but {source} has {taken}; {choice}")
+    return taken, f"{source}, as {hints[0][1]} suggests" if hints and not stated else source
 
 
 def _agreed(mentions: list[Mention], needed: Unit | None, advice: str) -> tuple[Unit, str] | None:
     """The one unit among the mentions that measures what is needed."""
-    read = [(fitting_unit(each.text, needed), each) for each in mentions]
-    fits = [
-        (unit, each.place) for unit, each in read if unit and (each.binding or each.text == "-" or unit.is_everyday)
-    ]
+    read = ((fitting_unit(text, needed), place, binding or text == "-") for text, place, binding in mentions)
+    fits = [(unit, place) for unit, place, sure in read if unit and (sure or unit.is_everyday)]
     for unit, place in fits[1:]:
         if needed and not unit.equals(fits[0][0]):
             raise InputError(f"{fits[0][1]} gives the unit {fits[0][0]}, but {place} gives {unit}; {advice}")
     for text, place, binding in () if fits else mentions:
-        start = re.fullmatch(r"(\S+)\s\D*", text)  # as in m a.s.l.
-        first = everyday_unit(start[1]) if start else None
+        first = everyday_unit(re.sub(r"\s\D*$", "", text))  # as in m a.s.l.
         if binding and not (needed and first and first.equals(needed)):
             try:
                 parse_unit(text).factor(needed or PURE)
@@ -71,7 +116,7 @@ def _agreed(mentions: list[Mention], needed: Unit | None, advice: str) -> tuple[
     return fits[0] if fits else None
 
 
-def _mentions(text: str, place: str, separators: re.Pattern[str] = BEFORE_UNIT) -> Iterator[Mention]:
+def _mentions(text: str, place: str) -> Iterator[Mention]:
     """What stands in brackets, after a comma, a slash or "in", or after a blank if it has a symbol such as °."""
     for match in BRACKETS.finditer(text):
         if inside := (match[1] or match[2] or "").strip():
@@ -79,82 +124,19 @@ def _mentions(text: str, place: str, separators: re.Pattern[str] = BEFORE_UNIT) 
             yield Mention(inside, place, binding=telling and text[: match.start()][-1:] != "/")
             yield Mention(re.split(r"[,;] ", inside.removeprefix("in "))[0], place)
     for whole in dict.fromkeys(stems(text)[1::-1]):
-        for match in separators.finditer(whole):
-            if tail := whole[match.end() :].strip():
-                yield Mention(tail, place, binding=whole[match.start() - 1 : match.end() + 1] == " / ")
-        if symbol := re.search(r"(?<![\d\W])\s*([°º℃℉%].*)|(?<![\d\W])\s+(\S+/\S+|[dD]eg\w* ?[CFK])$", whole):
+        for match in re.finditer(r"( / )|[,/]| in ", whole):
+            yield Mention(whole[match.end() :].strip(), place, binding=bool(match[1]))
+        if symbol := re.search(r"(?<![\d\W])\s*([°º℃℉]\S* ?\w?|%)|(?<![\d\W])\s+(\S+/\S+|[dD]eg\w* ?[CFK])$", whole):
             yield Mention(symbol[1] or symbol[2], place)
 
 
 def _own_mentions(sheet: Sheet, column: int) -> Iterator[Mention]:
-    if units := sheet.attributes.get(column, {}).get("units", "").strip():
+    if units := sheet.attributes.get(column, {}).get("unit"):
         yield Mention(units, "its attribute", binding=True)
     yield from _mentions(sheet.headers[column], "the header")
     for line, cells in sheet.under:
-        texts = [re.sub(r"^[\[(](.*)[\])]$", r"\1", cell) for cell in cells]
-        if "".join(texts[column : column + 1]):  # in a row of units, and not of notes, each cell must be one
-            binding = texts[column] != cells[column] or any(
-                everyday_unit(re.sub(r"^[\d.]+ ", "", each)) for each in texts[:50]
-            )
-            yield Mention(texts[column], f"{sheet.line_word} {line}", binding and not is_blank(texts[column]))
-
-
-def _preamble_mentions(sheet: Sheet, column: int, needed: Unit | None, role: str) -> dict[str, list[Mention]]:
-    """From the lines above the table: those for this "column", those for all of its "kind", and any "other"."""
-    found: dict[str, list[Mention]] = {"column": [], "kind": [], "other": []}
-    names = tuple(stems(header)[2] for header in sheet.headers)
-    kinds = [name.strip("[]") for name, _ in needed.dimensions] if needed and not needed.dimensions[1:] else []
-    is_value = role in ("value", "sd")
-    before: set[int] = set()  # the columns that the line before names
-    for line, cells in sheet.above:
-        place, own = f"{sheet.line_word} {line}", "".join(cells[column : column + 1])
-        if len(cells) >= len(names) - 1 and all(cells[:3]) and cells[2:] and _UNIT_WORD.search(cells[0]) and own:
-            found["column"].append(Mention(own, place))  # a row of units
-        elif len(cells) == len(names) and line >= sheet.above[-1][0] - 2 and len(own) > 1:
-            found["other"] += [Mention(own, place), *_mentions(own, place)]  # a header of several rows
-        for clause in _clauses(", ".join(filter(None, cells))[:300], names):
-            about, plain = clause.columns, clause.says_unit and not clause.words
-            if (about or (before if plain else None)) == {column} and not clause.has_number:
-                found["column"] += [Mention(text, place, binding=plain) for text in clause.units]
-            elif clause.says_unit and not about and (clause.words in kinds or (plain and is_value and not before)):
-                found["kind"] += [Mention(text, place) for text in clause.units]
-            if column in about or not (about or (clause.has_number and not clause.says_unit)):
-                found["other"] += [Mention(text, place) for text in clause.units]
-                if about or clause.says_unit or " in " in clause.text:
-                    found["other"] += [Mention(word, place) for word in _LONE_WORD.findall(clause.text)]
-            before = about
-    return found
-
-
-class _Clause(NamedTuple):
-    text: str
-    units: list[str]  # its parts that may be one
-    columns: set[int]  # that it names
-    words: str  # what is left, such as "length" of "Length unit: mm"
-    says_unit: bool
-    has_number: bool  # as "Depth (m): 12" has, which is about that number and no column
-
-
-@lru_cache(maxsize=1000)
-def _clauses(line: str, names: tuple[str, ...]) -> list[_Clause]:
-    clauses = []
-    for text in _BETWEEN_CLAUSES.split(re.sub(r"(?<=[:=]),|,(?= [:=(\[])|[\"']|\.$", "", line)):
-        says_unit = bool(_UNIT_WORD.search(text))
-        units = [
-            each.text for each in _mentions(text, "", _BEFORE_UNIT_IN_PROSE) if says_unit or each.text not in names
-        ]
-        unit = min(units, key=lambda each: (fitting_unit(each, None) is None, len(each)), default="")
-        words = _UNIT_WORD.sub("", "".join(text.rsplit(unit, 1)) if fitting_unit(unit, None) else text)
-        about = {index for index, name in enumerate(names) if _word(name).search(words)}
-        for index in about:
-            words = _word(names[index]).sub("", words)
-        has_number = bool(re.search(r"(?<![\w^-])\d", words)) or unit == "1"
-        clauses.append(_Clause(text, units, about, re.sub(r"[\W_]", "", words).lower(), says_unit, has_number))
-    return clauses
-
-
-@lru_cache(maxsize=20_000)
-def _word(name: str) -> re.Pattern[str]:
-    """A header among other words. A single letter must keep its case."""
-    parts = r"[\W_]+".join(map(re.escape, filter(None, re.split(r"[\W_]+", name)))) or "(?!)"
-    return re.compile(rf"(?<![^\W_]){parts}(?![^\W_]|/)", re.IGNORECASE if len(name) > 1 else 0)
+        if not is_blank(cell := "".join(cells[column : column + 1])) or cell == "-":
+            text = re.sub(r"^[\[(](.*)[\])]$|^in (.*)", r"\1\2", cell)
+            # In a row of units, and not of notes, each cell must be one.
+            binding = text != cell or any(everyday_unit(re.sub(r"^[\d.]+ ", "", each)) for each in cells[:50])
+            yield Mention(text, f"{sheet.line_word} {line}", binding and cell != "-")

@@ -11,7 +11,7 @@ from pdeinfer.problem.keys import SourceKeys
 from pdeinfer.problem.messages import no_such, shorten
 from pdeinfer.problem.tables import arrays
 from pdeinfer.problem.tables.headers import find
-from pdeinfer.problem.tables.sheet import HEAD, Sheet, Wanted, from_rows, names_found
+from pdeinfer.problem.tables.sheet import HEAD, Sheet, Wanted, from_rows
 from pdeinfer.problem.tables.text import read_text
 
 
@@ -20,20 +20,17 @@ def read_sheet(keys: SourceKeys, wanted: Wanted, files: Files) -> Sheet:
     if (keys.file is None) == (keys.table is None):
         raise InputError("give either file, or table with the values themselves")
     if keys.file is None:
-        sheet = arrays.in_memory(keys.table, wanted)
-    else:
-        content, ending = read_unpacked(files.path(keys.file), limits.FILE_BYTES)
-        reader = _READERS.get(ending, read_text)
-        if keys.sheet is not None and reader not in (_spreadsheet, arrays.read_matlab, arrays.read_numpy):
-            raise InputError("sheet applies only to a spreadsheet, or to the matrices in a .mat or .npz file")
-        try:
-            sheet = reader(content, keys, wanted)
-        except (InputError, MemoryError, KeyboardInterrupt, SystemExit):
-            raise
-        except BaseException as error:  # each library has its own for a damaged file, and Rust's panic is no Exception
-            raise InputError(f"cannot be read as a {ending or 'text'} file: {shorten(error, 150)}") from None
-    sheet.decimal = keys.decimal or sheet.decimal
-    return sheet
+        return arrays.in_memory(keys.table, wanted)
+    content, ending = read_unpacked(files.path(keys.file), limits.FILE_BYTES)
+    reader = _READERS.get(ending, read_text)
+    if keys.sheet is not None and reader not in (_spreadsheet, arrays.read_matlab, arrays.read_numpy):
+        raise InputError("sheet applies only to a spreadsheet, or to the matrices in a .mat or .npz file")
+    try:
+        return reader(content, keys, wanted)
+    except (InputError, MemoryError, KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:  # each library has its own for a damaged file, and Rust's panic is no Exception
+        raise InputError(f"cannot be read as a {ending or 'text'} file: {shorten(error, 150)}") from None
 
 
 def _spreadsheet(content: bytes, keys: SourceKeys, wanted: Wanted) -> Sheet:
@@ -48,7 +45,7 @@ def _spreadsheet(content: bytes, keys: SourceKeys, wanted: Wanted) -> Sheet:
             names = [names[index]]
         sheets = {name: book.get_sheet_by_name(name, load_merged_cells=False) for name in names}
         grids = {name: sheet.to_python(skip_empty_area=False) for name, sheet in sheets.items()}
-    found = {name: max(names_found(row, wanted) for row in grid[:HEAD]) for name, grid in grids.items() if grid}
+    found = {name: max(map(wanted.count_in, grid[:HEAD])) for name, grid in grids.items() if grid}
     best = [name for name in found if found[name] == max(found.values())] or names
     if len(best) > 1 and found:
         raise InputError(f"the sheets {shorten(best[0])} and {shorten(best[1])} both fit; choose with sheet = ...")

@@ -17,7 +17,7 @@ def read_matrix(given: Any, files: Files) -> np.ndarray:
     if isinstance(given, str):
         keys = SourceKeys(file=given, missing=[])
         width = len(read_sheet(keys, Wanted([]), files).headers)
-        columns = Columns(read_sheet(keys, Wanted(range(1, width + 1)), files), keys, None)
+        columns = Columns(read_sheet(keys, Wanted(range(1, width + 1)), files), keys, has_units=False)
         given = np.transpose([columns.numbers(index) for index in range(width)])
     try:
         matrix = np.array(given, dtype=float)

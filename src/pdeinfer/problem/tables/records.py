@@ -3,7 +3,6 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 
 import numpy as np
 
@@ -12,11 +11,11 @@ from pdeinfer.problem.files import Arrays, Files
 from pdeinfer.problem.keys import SelectionKeys, SourceKeys, listed
 from pdeinfer.problem.messages import at, listing, no_such
 from pdeinfer.problem.statement import Axis
-from pdeinfer.problem.tables.columns import Columns, has_label, time_value
+from pdeinfer.problem.tables.columns import MILLISECONDS, Columns, has_label, time_value
 from pdeinfer.problem.tables.formats import read_sheet
 from pdeinfer.problem.tables.headers import Name, find, header_text, stems
 from pdeinfer.problem.tables.sheet import Sheet, Wanted
-from pdeinfer.problem.units import PURE, Unit, magnitude, parse_unit
+from pdeinfer.problem.units import Unit, magnitude, parse_unit
 
 _LIKE_SD = re.compile(r"(?i)sigma|std(ev|dev|err)?|se|err(or)?|noise|uncertainty|\w+_sd|sd_\w+")
 
@@ -45,10 +44,10 @@ def read_records(keys: SourceKeys, request: Request, files: Files) -> Arrays:
     if both := [name for name in keys.at if name in keys.columns]:
         raise InputError(f"{both[0]} is given under both at and columns")
     time = next((axis for axis in request.axes if axis.name == "t"), None)
-    columns = Columns(read_sheet(keys, _wanted(keys, request, roles), files), keys, time)
+    columns = Columns(read_sheet(keys, _wanted(keys, request, roles), files), keys, time, has_units=request.has_units)
     if not len(columns.rows):
         raise InputError("the table has no rows")
-    return _Records(keys, request, columns, roles).read()
+    return _Records(request, columns, roles).read()
 
 
 def _wanted(keys: SourceKeys, request: Request, roles: Sequence[str]) -> Wanted:
@@ -57,40 +56,41 @@ def _wanted(keys: SourceKeys, request: Request, roles: Sequence[str]) -> Wanted:
         names["value"].append(request.value_name)
     labels: list[Name] = [name for name in (*keys.where, *(request.holdout or ())) if name not in roles]
     labels += [int(name) for name in labels if str(name).isdecimal() and 0 < int(name) < 100_000]
+    milliseconds = MILLISECONDS if names.get("t", [])[1:] else ()
     sensor = names.pop("sensor", [])
-    return Wanted([name for each in names.values() for name in each], [*sensor, *labels])
+    return Wanted([name for each in names.values() for name in each], [*sensor, *labels, *milliseconds])
 
 
 def _refuse_summary(sheet: Sheet, lines: np.ndarray, table: np.ndarray) -> None:
     """A last row with a label of its own and the sum or the mean of those above is hardly a measurement."""
-    for row in np.flatnonzero(np.isin(lines, list(sheet.last_labels)) & (np.arange(len(lines)) > 2)):
+    labels = {line: label for label, line in list(sheet.labelled.items())[-5:] if not re.search(r"\d", label)}
+    for row in np.flatnonzero(np.isin(lines, list(labels)) & (np.arange(len(lines)) > 2)):
         spread = np.std(table[:row] - table[0], axis=0)
         tolerance = spread * (0.05 if np.count_nonzero(spread) > 1 else 0.005)
         alike = [np.abs(summary(table[:row], axis=0) - table[row]) <= tolerance for summary in (np.sum, np.mean)]
         if spread[-1] and (alike[0] | alike[1] | (spread == 0)).all():
-            advice = f"write skip = [{sheet.last_labels[lines[row]]!r}] to leave it out, or skip = [] to keep it"
+            advice = f"write skip = [{labels[lines[row]]!r}] to leave it out, or skip = [] to keep it"
             raise InputError(f"{sheet.line_word} {lines[row]} is the sum or mean of those above; {advice}")
 
 
 class _Records:
     """A wide table has several value columns. Every array here is shaped (value columns, rows) until the end."""
 
-    def __init__(self, keys: SourceKeys, request: Request, columns: Columns, roles: Sequence[str]) -> None:
-        self.keys, self.request, self.columns = keys, request, columns
+    def __init__(self, request: Request, columns: Columns, roles: Sequence[str]) -> None:
+        self.keys = keys = columns.keys
+        self.request = request
+        self.columns = columns
         self.found: dict[str, list[int]] = {}
         for role in sorted(roles, key=lambda role: role not in keys.columns):
             if indices := self._find(role):
-                self.found[role] = indices
-        if "t" in self.found and columns.joins(self.found["t"]):
-            del self.found["t"][1:]
-        self.units: dict[tuple[str, int], tuple[Unit, str]] = {}  # and their sources, by role and column
+                self.found[role] = columns.join(indices) if role == "t" and indices[1:] else indices
         self.count = len(self.found["value"])
         self.axes = [axis for axis in request.axes if request.measured or axis.name in (*self.found, *keys.at)]
         lists = {role: len(each) for role, each in self.found.items() if len(each) > 1}
         for role, length in (lists | {r: len(each) for r, each in keys.at.items() if isinstance(each, list)}).items():
             if length != self.count:
                 raise InputError(f"{role} has {length} entries, but needs one for each of {self.count} value columns")
-        self.unit = self._unit("value", self.found["value"][0], request.unit)
+        self.unit = columns.unit(self.found["value"][0], "value", request.unit)
 
     def _find(self, role: str) -> list[int]:
         keys, headers = self.keys, self.columns.sheet.headers
@@ -112,21 +112,14 @@ class _Records:
                 raise InputError(f'{error}. Name it with columns = {{ {role} = "..." }}{fix}') from None
         return []
 
-    def _unit(self, role: str, column: int, default: Unit | None) -> Unit:
-        if not self.request.has_units and role not in self.keys.units:
-            return default or PURE
-        if (role, column) not in self.units:
-            self.units[role, column] = self.columns.unit(column, role, default)
-        return self.units[role, column][0]
-
     def _numbers(self, role: str, target: Unit) -> np.ndarray:
         converted = []
         for column in self.found[role]:
             if role == "t" and (self.keys.date_format or self.columns.holds_times(column)):
                 converted.append(self.columns.times(column))
-                self.units[role, column] = target, "its dates or times"
+                self.columns.units[role, column] = target, "its dates or times"
                 continue
-            unit = self._unit(role, column, target)
+            unit = self.columns.unit(column, role, target)
             numbers = self.columns.numbers(column, unit, role)
             with at(f"column {self.columns.title(column)}, read as {role}"):
                 converted.append(numbers * unit.factor(target) if role == "sd" else unit.convert(numbers, target))
@@ -155,12 +148,8 @@ class _Records:
         return np.array([[headers[i] or f"column {i + 1}"] for i in self.found["value"]]) if self.count > 1 else None
 
     def _select(self, selections: Mapping[str, SelectionKeys]) -> np.ndarray:
-        defaults = {axis.name: parse_unit(axis.unit) for axis in self.axes} | {"value": self.unit, "sd": self.unit}
-        roles = {
-            role: (column, partial(self._unit, role, column, defaults[role]) if role in defaults else Unit)
-            for role, (column, *others) in self.found.items()
-            if not others
-        }
+        units = {axis.name: parse_unit(axis.unit) for axis in self.axes}
+        roles = {role: (each[0], units.get(role, self.unit)) for role, each in self.found.items() if len(each) == 1}
         plain, sensors = dict(selections), None if "sensor" in roles else self._sensors()
         chosen = np.ones((self.count, 1), bool)
         if sensors is not None and "sensor" in plain:
@@ -202,24 +191,25 @@ class _Records:
         return records | self._account(gaps)
 
     def _account(self, gaps: np.ndarray) -> Arrays:
-        sheet, notes = self.columns.sheet, list(self.columns.sheet.notes)
+        columns, sheet = self.columns, self.columns.sheet
+        word = sheet.line_word
+        notes = [f"{word} {line} is taken for units or notes" for line, _ in sheet.under]
         if self.request.measured and "sd" not in self.found:
             unused = [header for header in sheet.headers if _LIKE_SD.fullmatch(stems(header)[2])]
             notes += [f"the column {header!r} is not used; if it is the sd, say so under columns" for header in unused]
-        if len(gaps):
-            lines = listing(np.unique(gaps).tolist(), 5)
-            what = ("value" if self.count > 1 else "row") + "s" * (len(gaps) > 1)
-            notes.append(f"{len(gaps)} {what} left out for a blank cell ({sheet.line_word} {lines})")
-        if sheet.skipped:
-            notes.append(
-                f"{sheet.skipped} {sheet.line_word}{'s' * (sheet.skipped > 1)} of text in or below the table skipped"
-            )
-        units = [(self.columns.title(i), role, str(unit), source) for (role, i), (unit, source) in self.units.items()]
+        blank = f"left out for a blank cell ({word} {listing(np.unique(gaps).tolist(), 5)})"
+        for count, what, fate in (
+            (len(sheet.above), word, "above the table skipped"),
+            (len(gaps), "value" if self.count > 1 else "row", blank),
+            (len(sheet.skipped), word, "of text in or below the table skipped"),
+        ):
+            notes += [f"{count} {what}{'s' * (count > 1)} {fate}"] * bool(count)
+        units = [(columns.title(i), role, str(unit), source) for (role, i), (unit, source) in columns.units.items()]
         return {
             "column_units": np.array(units, dtype=str).reshape(-1, 4),
             "axes": np.array([axis.name for axis in self.axes], dtype=str),
             "unit": np.array(self.unit.label or ""),
-            "line_word": np.array(sheet.line_word),
-            "left_out": np.array(len(gaps) + sheet.skipped),
+            "line_word": np.array(word),
+            "left_out": np.array(len(gaps) + len(sheet.skipped)),
             "notes": np.array(notes, dtype=str),
         }

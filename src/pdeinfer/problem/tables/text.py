@@ -13,7 +13,7 @@ from pdeinfer.problem.files import decode
 from pdeinfer.problem.keys import SourceKeys
 from pdeinfer.problem.tables.headers import COMMENT_MARK
 from pdeinfer.problem.tables.numbers import is_datum
-from pdeinfer.problem.tables.sheet import HEAD, Row, Sheet, Wanted, from_rows, is_comment, names_found
+from pdeinfer.problem.tables.sheet import HEAD, Row, Sheet, Wanted, from_rows, is_comment
 
 # Blanks separate in three ways: as _CELL says; only two at a time between headers; or also between a date and its time.
 _BLANK, _WIDE, _EVERY = " ", " wide", " every"
@@ -32,12 +32,8 @@ def read_text(content: bytes, keys: SourceKeys, wanted: Wanted) -> Sheet:
     choices = [each for each in _SEPARATORS if keys.separator in (None, each[0])] or [keys.separator or ""]
     separator = max(choices, key=lambda each: _fitness(text[:200_000], each, wanted))
     sheet = from_rows(_split(text, separator), wanted, keys.skip or (), "line", aligned=" " not in separator)
-    if (
-        sheet.decimal is None
-        and separator[0] in ", "
-        and not re.search(r'\d,\d*"' if separator == "," else r"\d,\d", text)
-    ):
-        sheet.decimal = "."
+    if separator[0] in ", " and not sheet.decimal:  # there a point is the mark, unless a number holds a comma
+        sheet.decimal = None if re.search(r'\d,\d*"' if separator == "," else r"\d,\d", text) else "."
     return sheet
 
 
@@ -75,12 +71,12 @@ def _fitness(text: str, separator: str, wanted: Wanted) -> tuple[float, ...]:
     try:
         rows = [cells for _, cells in islice(_split(text, separator, careful=False), HEAD) if any(cells)]
     except csv.Error:
-        return (-1,)
+        rows = []
     if not rows:
         return (-1,)
-    names = [names_found(cells, wanted) for cells in rows]
+    names = list(map(wanted.count_in, rows))
     below = rows[names.index(max(names)) :][-60:]
-    body = [cells for cells in below if not is_comment(cells) and re.search(r"\d", "".join(cells))] or rows
+    body = [cells for cells in below if not is_comment(cells[0]) and re.search(r"\d", "".join(cells))] or rows
     width, count = Counter(len(cells) for cells in reversed(body)).most_common(1)[0]
     numeric = any(is_datum(cell) for cells in body for cell in cells[:50])
     lengths = (width, width + (" " not in separator))  # a last column may be empty throughout
@@ -89,5 +85,5 @@ def _fitness(text: str, separator: str, wanted: Wanted) -> tuple[float, ...]:
         for count, cells in zip(names, rows, strict=True)
     )
     whole = [is_datum(cell) or not _TWO_NUMBERS.search(cell) for cells in body for cell in cells[:50]]
-    needed = max((name for name in wanted.all if isinstance(name, int)), default=0)
+    needed = max((name for name in (*wanted.numeric, *wanted.labels) if isinstance(name, int)), default=0)
     return numeric, found, width >= needed, round(sum(whole) / len(whole) * count / len(body), 2), fits, found and width

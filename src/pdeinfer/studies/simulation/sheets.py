@@ -154,4 +154,4 @@ def _as_written(keys: SourceKeys, axis: Axis, values: np.ndarray) -> list[np.nda
     if axis.name in keys.units:
         return [unit.convert(values, parse_unit(keys.units[axis.name]))]
     with at(f"column {_header(keys, axis.name)!r}"):
-        return [unit.convert(values, column_unit(Sheet(_headers(keys, axis.name)), 0, axis.name, unit)[0])]
+        return [unit.convert(values, column_unit(Sheet(_headers(keys, axis.name)), 0, axis.name, unit, {})[0])]

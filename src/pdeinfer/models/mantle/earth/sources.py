@@ -43,7 +43,7 @@ def read_columns(
         headers = {r: [keys.columns[r]] if r in keys.columns else [r, *_OTHER_HEADERS.get(r, ())] for r in roles}
         numeric = [header for role in numbers for header in headers[role]]
         sheet = read_sheet(keys, Wanted(numeric, [*(headers[role][0] for role in labels), *keys.where]), files)
-        columns = Columns(sheet, keys, None)
+        columns = Columns(sheet, keys)
         columns.rows = columns.rows[columns.select(keys.where, {})]
         if not len(columns.rows):
             raise InputError("the table has no rows")
@@ -56,14 +56,13 @@ def read_columns(
                 continue
             values = columns.numbers(column)
             if numbers[role]:
-                stated, _ = columns.unit(column, role, needed := parse_unit(numbers[role]))
+                stated = columns.unit(column, role, needed := parse_unit(numbers[role]))
                 with at(f"column {columns.title(column)}"):
                     values = values * stated.factor(needed)
             limit = 90 if role.startswith("lat") else 360 if role.startswith("lon") else np.inf
             for row in np.flatnonzero(~(np.abs(values) <= limit) | np.isinf(values))[:1]:
                 cause = "is empty" if np.isnan(values[row]) else f"holds {values[row]:g}, which is no {role}"
-                line = f"{sheet.line_word} {sheet.lines[columns.rows[row]]}"
-                raise InputError(f"{line}, column {columns.title(column)}: the cell {cause}")
+                raise columns.fault(column, row, f"the cell {cause}")
             arrays[role] = values
         return arrays
 
