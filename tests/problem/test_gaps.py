@@ -17,6 +17,7 @@ PRESSURES = np.round(101325 + 300 * RANDOM.standard_normal(60))
     [
         *((LEVELS, [mark]) for mark in (-7999, -32768, 65535, 6999, -999.25, 99.99, 99, -99, -8888, -1234, -127)),
         *((LEVELS - 1.5, [mark]) for mark in (-9999.9, 1e20, -3.4e38, 9.96921e36, -2147483648, -5000)),
+        *((LEVELS + 10, [mark]) for mark in (-88.8, -273.15, -327.68, 6553.5, 1e10, -9.9)),
         (LEVELS, [-9999, -7999, 9999]),
         (LEVELS, [850, 850]),
         (PRESSURES, [-999]),
@@ -54,6 +55,11 @@ def test_honest_data_raise_no_alarm(size, digits):
             999 + noise,
         ):
             assert not suspected_marks(np.round(column, digits), measured=True), column
+
+
+@pytest.mark.parametrize("column", [[999, 450, 200, 90], [99.9, 50.1, 25, 12.4], [-33.3, 182.8, 849.5]])
+def test_a_value_that_only_looks_like_a_code_raises_no_alarm(column):
+    assert not suspected_marks(np.array(column), measured=True)
 
 
 def test_the_guard_stays_on_until_each_mark_is_settled(read):

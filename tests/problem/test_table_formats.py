@@ -85,6 +85,15 @@ def test_a_wrong_encoding_is_named(read):
             (f"t;u\n{cell};1", HOURS, {}, 40.5)
             for cell in ["PT40H30M00S", "P1DT16H30M", "1 days 16:30:00", "1 day, 16:30:00"]
         ),
+        ("t,u\n2025-05-01 12:00 (UTC + 2),1", IN_UTC, {}, 10),
+        ("t,u\n20250501T120000,1", HOURS, {}, 12),
+        ("t,u\nPT0.5H,1", HOURS, {}, 0.5),
+        ("t,u\n01.05.2025 12.30,1", HOURS, {"date_format": "%d.%m.%Y %H.%M"}, 12.5),
+        ("D;C;u\n2025-05-01;12:00:00+02:00;1", IN_UTC, {"columns": {"t": ["D", "C"]}}, 10),
+        *(
+            ("D;C;u\n02/05/25;12:00;1", HOURS, {"columns": {"t": ["D", "C"]}, "date_format": pattern}, 36)
+            for pattern in ["%d/%m/%y", "%d/%m/%y %H:%M"]
+        ),
         ("t,u\nUTC+1,-\n2025-05-01 12:00,1", IN_UTC, {}, 11),
         ("Date Time u\n2025-05-01 10:00:00 1", HOURS, {"columns": {"t": ["Date", "Time"]}}, 10),
         ("t u\n5/13/2025 2:00 PM 1", HOURS, {}, 302),
@@ -193,6 +202,19 @@ def test_polars_frames():
     )
     statement = Problem(fields=["u"], domain=IN_UTC, data=[frame]).statement
     assert (rows(statement), statement.tables[0].sensor.tolist()) == ([[10, 5], [10, 6]], ["a", ""])
+
+
+def test_a_damaged_parquet_footer_gives_one_message(read, capfd):
+    with pytest.raises(InputError, match=r"cannot be read as a \.parquet file"):
+        read(b"PAR1" + bytes(40) + (20).to_bytes(4, "little") + b"PAR1", "a.parquet")
+    assert not capfd.readouterr().err
+
+
+@pytest.mark.parametrize("gap", [pd.NA, np.ma.masked, None])
+def test_lists_of_scalars(gap):
+    days = list(np.array(["2025-05-02", "2025-05-03"], "M8[ns]"))
+    table = {"t": days, "u": [np.float32(1.125), gap]}
+    assert rows(Problem(fields=["u"], domain=HOURS, data={"table": table}).statement) == [[24, 1.125]]
 
 
 LABELS = ["=2+2", "{=1}", "@a", "+b", "-3", "http://a"]

@@ -56,6 +56,7 @@ def first_value(read):
         ("h / 10^-3 m", "m", 0.05),
         ("RH, % (S/N: 1, 2)", "1", 0.5),
         ("moisture, %", "1", 0.5),
+        ("% moisture", "1", 0.5),
         *((each, "m", 50) for each in ["h (m a.s.l.)", "h_m", "head_in_well", "Level, A", "h_min", "x_rod", "h_obs"]),
         *((each, "degC", 50) for each in ["T_in", "T_10_cm", "T_day", "TS_3_1_1", "T at 10 cm", "C1"]),
     ],
@@ -95,6 +96,12 @@ def test_a_name_that_may_hold_another_unit_stops(first_value, header, unit, sugg
         "# Units: t in s, h in cm\nt;h",
         '# h_unit = "cm"\nt;h',
         "# h: water level [cm]\nt;h",
+        "# Column 1: time (s)\n# Column 2: level (cm)",
+        '# {"units": {"t": "s", "h": "cm"}}\nt;h',
+        "h\nUnit: cm\nT\nUnit: degC\nt;h",
+        "t;h\nin s;in cm",
+        "t;h\n---;---\ns;cm",
+        "Operator;Doe;north\nTime;Level [cm];flag",
         "#  17  0065  Gage height, cm (mean)\nt;17_0065",
     ],
 )
@@ -107,6 +114,7 @@ def test_units_above_and_under_the_header(first_value, top):
     [
         "Well depth (ft): 12\nt;h",
         "Offset: 3 cm\nt;h",
+        "Elevation (ft);120\nt;h",
         "sep=;\nt;h",
         "t;h\n[s];-",
         "# h: in situ level\nt;h",
@@ -121,6 +129,11 @@ def test_what_is_no_unit_of_the_column(first_value, top):
     ("top", "message"),
     [
         ("Water levels in cm\nt;h", "line 1 may give the unit cm"),
+        ("# h error (cm)\nt;h", "line 1 may give the unit cm"),
+        ("# Diameter of h well in mm\nt;h", "line 1 may give the unit mm"),
+        ("t;h\n0;1\n# units: cm", "line 3 may give the unit cm"),
+        ("Taken by: flag\nUnit: cm\nt;h;flag", "line 2 may give the unit cm"),
+        ("s cm -\nt;h", "line 1 may give the unit cm"),
         ("Depth unit: ft\nt;h", "line 1 may give the unit ft"),
         ("t;h [mm]\ns;cm", "the header gives the unit mm, but line 2 gives cm"),
         ("t;h\ns;[furlang]", "did you mean 'furlong'"),
@@ -174,6 +187,7 @@ def test_the_units_of_arrays():
         {"t": labelled["t"], "h": labelled},
         {"t": minutes, "h": xr.DataArray(centimetres)},
         labelled,
+        xr.DataArray(labelled, attrs={"Unit": "cm"}),
         labelled.to_dataset(),
     ):
         statement = Problem(fields={"h": "m"}, domain=SECONDS, data=[{"table": table}]).statement

@@ -219,6 +219,7 @@ def test_rows_left_out_are_counted(read):
         ("x,value\n1,2\n", {"on": "left"}, "not on the side left"),
         ("x [s],value\n1,2\n", {"domain": {"x": [0, "5 m"]}}, "units do not match"),
         ("t,value\n01/06/2025,1\n", {"domain": DAYS}, "line 2.*ambiguous"),
+        ("t,value\n13.05.2025 12.30,1\n", {"domain": DAYS}, "line 2.*not a date"),
         ("t,value\n13/05/25,1\n", {"domain": DAYS}, "two digits"),
         ("t,value\n13/05/2025,1\n05/14/2025,1\n", {"domain": DAYS}, "line 3.*not a date"),
         ("t,value\n2025-05-02,1\n", {"domain": {"t": [0, "9 day"]}}, 'start = "2025-05-02'),

@@ -27,7 +27,7 @@ class Files:
     kept: dict[str, Arrays] = field(default_factory=dict)
 
     def candidates(self, name: str) -> list[Path]:
-        """In `data_dir` a file is looked for under its whole name, then without its folders."""
+        """Where a file may be: in `data_dir`, under its whole name and then without its folders."""
         path = Path(name.replace("\\", "/"))
         if self.data_dir is None:
             return [self.folder / path]
@@ -35,7 +35,7 @@ class Files:
         return [self.data_dir / path] * inside + [self.data_dir / path.name]
 
     def path(self, name: str, *, data: bool = True) -> Path:
-        """A mesh is not data: it may stay beside the problem file."""
+        """Where the file is. One that is not `data`, such as a mesh, may also stay beside the problem file."""
         candidates = self.candidates(name) + [self.folder / name] * (not data)
         try:
             for path in candidates:
@@ -49,6 +49,7 @@ class Files:
         raise InputError(f"there is no file {shorten(Path(name).name)} in {folder}{hint}")
 
     def once(self, key: str, read: Callable[[], Arrays]) -> Arrays:
+        """The arrays that are kept under `key`, which `read` gives the first time."""
         if key not in self.kept:
             self.kept[key] = read()
         return self.kept[key]

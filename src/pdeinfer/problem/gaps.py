@@ -40,11 +40,12 @@ def _is_mark(value: float, rest: np.ndarray, numbers: np.ndarray, measured: bool
     apart = distance / max(np.ptp(bulk), np.abs(bulk).max() / 2, 1e-300 * distance)
     wrong_sign = value < 0 <= rest[0]
     if _is_code(value):
+        digits = f"{value:f}".replace(".", "")
         if value < 0:
-            return apart > 1 or wrong_sign
+            return apart > 1 or (wrong_sign and (value <= -99 or "999" in digits))
         # 999 may well follow 450, 200 and 90: it must also be far for the steps at that end.
         far = apart > 1 and distance > 3 * np.ptp(rest[-2:] if value > rest[-1] else rest[:2])
-        return apart > 5 or (far and "999" in f"{value:f}".replace(".", ""))
+        return apart > 5 or (far and "999" in digits)
     if measured and wrong_sign and len(rest) > 4 and apart > 1 and re.fullmatch(r"-9+(\.9+)?", f"{value:.7g}"):
         return True
     if abs(value) >= 1e15 and apart > 1e8:  # the fill values of floating-point formats

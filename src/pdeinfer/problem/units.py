@@ -43,6 +43,8 @@ _FURTHER_UNITS = ("cell = count", "ten = 10", "cfs = foot^3 / s", "pct = percent
 
 @dataclass(frozen=True)
 class Unit:
+    """A product of powers of named units, with an offset if it is a temperature scale."""
+
     powers: Powers = ()  # of Pint's names
     offset: float = 0.0  # what to add to a value to count from absolute zero: 273.15 for degC
     text: str | None = field(default=None, compare=False)  # as the user wrote it
@@ -54,6 +56,7 @@ class Unit:
 
     @cached_property
     def dimensions(self) -> Powers:
+        """The powers of Pint's base dimensions, such as [length]."""
         pairs = [(base, each * exponent) for name, exponent in self.powers for base, each in _definition(name)[1]]
         return tuple(sorted(_collected(pairs)))
 
@@ -125,6 +128,7 @@ class Unit:
         return short if math.isclose(short, factor, rel_tol=1e-14) else factor
 
     def convert(self, value: Any, target: "Unit") -> Any:
+        """A value in this unit, as one in `target`."""
         factor = self.factor(target)
         return value * factor + (self.offset * factor - target.offset)
 

@@ -44,6 +44,7 @@ def remarks_in(sheet: Sheet) -> Remarks:
     for index, header in enumerate(sheet.headers):
         names |= {_subject(header): index} if header else {}
     remarks: Remarks = defaultdict(list)
+    vague: dict[str, str] = {}
     before: int | str = ""  # the column whose name ended the last clause
     for line, cells in (*sheet.above, *(row for row in sheet.under if not row[1][1:]), *sheet.skipped[-HEAD:]):
         place, heading = f"{sheet.line_word} {line}", bool(np.all(line < sheet.lines[:1]))
@@ -55,10 +56,10 @@ def remarks_in(sheet: Sheet) -> Remarks:
             says_unit = bool(_UNIT_WORD.search(clause))
             text = re.sub(r"^[^\w°%(\[]+|^%+ ", "", _UNIT_WORD.sub(":", clause))
             first, *others = [each.strip(" _") for each in _BETWEEN_PARTS.split(text) if each.strip(" _:%")] or [""]
-            units = [
-                each for each in (*others, *(m.text for m in _mentions(text, ""))) if says_unit or each not in names
-            ]
+            units = [*others, *(each.text for each in _mentions(text, place))]
+            units = [each for each in units if says_unit or each not in names]
             subject = names.get(_subject(first), _subject(first))
+            settled = heading and isinstance(subject, int) and any(map(everyday_unit, units))
             if says_unit and not units:
                 subject, units = before, [first]
             before = names.get(_subject(others[-1] if others else first), "")
@@ -66,10 +67,12 @@ def remarks_in(sheet: Sheet) -> Remarks:
                 continue
             if heading and (says_unit or isinstance(subject, int)):
                 remarks[subject] += [Mention(each, place, binding=says_unit and len(set(units)) == 1) for each in units]
-            if not (heading and isinstance(subject, int) and any(map(everyday_unit, units))):
-                telling = says_unit or " in " in text or any(_subject(word) in names for word in text.split())
-                remarks[None] += [Mention(each, place) for each in units + _LONE_WORD.findall(text) * telling]
-    return remarks
+            words = re.findall(r"\S*[^\W\d]\S*", text)
+            telling = says_unit or " in " in text or any(_subject(word) in names for word in words)
+            if telling or 2 * sum(bool(everyday_unit(word)) for word in words) > len(words):
+                units += _LONE_WORD.findall(text)
+            vague |= {each: place for each in units if not settled and each not in vague}
+    return remarks | {None: [Mention(text, place) for text, place in vague.items() if everyday_unit(text)]}
 
 
 def _subject(text: str) -> str:

@@ -165,7 +165,8 @@ class Columns:
             day_first = dates.day_comes_first(self._cells(column))
 
             def parse(cell: Any) -> float:
-                moment = dates.parse_moment(header_text(cell), pattern, day_first)
+                text = cell.strip() if isinstance(cell, str) else header_text(cell)
+                moment = dates.parse_moment(text, pattern, day_first)
                 return _since(start, moment.replace(tzinfo=zone) if zone and not moment.tzinfo else moment)
 
             seconds = self._parsed(column, parse)

@@ -10,6 +10,7 @@ from pdeinfer.errors import InputError
 from pdeinfer.problem.messages import shorten
 from pdeinfer.problem.units import fitting_unit, parse_unit
 
+_ISO = re.compile(r"\d{4}-\d\d-\d\d(?:[ T]\d\d:\d\d(?::\d\d\S*)?)?")
 _YEAR_FIRST = re.compile(r"\d{4}[-/.]\d\d?[-/.]\d\d?(?!\d)|\d{8}T\d")
 _YEAR_LAST = re.compile(r"(\d\d?)([-/.]) ?(\d\d?)\2 ?(\d{4}|\d\d)(?!\d),?")
 _MONTH_NAME = re.compile(r"(?i)(?<![a-z])(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*(?![a-z])")
@@ -90,6 +91,9 @@ def day_comes_first(cells: Iterable[Any]) -> bool | None:
 
 def parse_moment(text: str, pattern: str | None, day_first: bool | None) -> datetime:
     """A date in the strftime codes of `pattern`, which may leave out the time of day; else in any usual form."""
+    if not pattern and _ISO.fullmatch(text):
+        with suppress(ValueError):  # the commonest form, quickly
+            return datetime.fromisoformat(text)
     plain, days = re.subn(r"(?<=[ T])24(?=:00(?::00(?:\.0+)?)?(?![:.\d]))", "00", text)  # the end of a day
     if pattern:
         with suppress(ValueError, re.error):  # a spreadsheet's own dates stay in ISO form
@@ -103,7 +107,7 @@ def parse_moment(text: str, pattern: str | None, day_first: bool | None) -> date
         day, month = (match[1], match[3]) if day_first else (match[3], match[1])
         plain = f"{match[4]}-{month:0>2}-{day:0>2}{plain[match.end() :]}"
     with suppress(ValueError, OverflowError):
-        if re.match(r"\d{4}-\d\d-\d\d", plain) if pattern else is_date(plain) and re.search(r"\d{4}", plain):
+        if _ISO.match(plain) if pattern else is_date(plain) and re.search(r"\d{4}", plain):
             return _usual_form(plain) + timedelta(days)
     wanted = f"a date in the form {pattern}" if pattern else 'a date; state its form, as in date_format = "%d/%m/%y"'
     raise InputError(f"{shorten(text)} is not {wanted}")

@@ -162,6 +162,7 @@ class _Records:
         return chosen & self.columns.select(plain, roles)
 
     def read(self) -> Arrays:
+        """The complete records among the chosen rows, with the account."""
         columns, sheet = self.columns, self.columns.sheet
         with at("where"):
             chosen = self._select(self.keys.where)

@@ -118,14 +118,13 @@ def _header_above(rows: Sequence[Sequence[Any]], length: int, least: int) -> int
     header = len(rows) - 1
     for index in range(len(rows) - 1)[:-_NOTE_ROWS:-1]:
         own, below = _texts(rows[index]), _texts(rows[index + 1])
-        if (
-            len(own) != length
-            or any(map(is_datum, own + below))
-            or is_comment(rows[index][0]) > is_comment(rows[-1][0])
-        ):
+        if len(own) != length or any(map(is_datum, own + below)):
             break
-        # Two columns look like the names and values of a preamble, unless units follow.
-        if all(own) and (length > 2 or not any(text[:1].isalpha() and not everyday_unit(text) for text in below)):
+        if is_comment(rows[index][0]) != is_comment(rows[-1][0]):
+            break
+        # Two columns look like the names and values of a preamble, unless only units follow.
+        nameless = [not text[:1].isalpha() or everyday_unit(text) for text in below]
+        if all(own) and (any(nameless) if length > 2 else all(nameless)):
             header = index
     return header
 
@@ -173,7 +172,8 @@ def _measurements(
     for line, cells in rows:
         place = 0 if cells[0] else next(index for index, cell in enumerate(cells) if str(cell).strip())
         first = str(cells[place]).strip()
-        worded = not first.lstrip("<>+-.")[:1].isdigit() and not is_datum(first) and not is_blank(first)
+        number = first.lstrip("<>+-.")[:1].isdigit()
+        worded = first in sheet.labelled or not (number or is_datum(first) or is_blank(first))
         data = _data_in(cells, numeric) if worded else [True]
         if cells in repeated or first.startswith(skip) or (not all(data) and is_comment(first)):  # #1 may be a sensor
             sheet.skipped.append((line, cells))
