@@ -108,3 +108,16 @@ def test_a_switch_at_an_unknown_time_in_a_square(solved):
     )
     exact = np.exp(-2 * np.pi**2 * (0.1 * 0.3 + 0.02 * 0.6))
     assert case.values("u", [0.5, 0.5, 0.9], np.array([[-1.0]])) == pytest.approx(exact, rel=1e-3)
+
+
+@pytest.mark.parametrize("pulse", ["f", "exp(-(t - 0.7)^2/1e-8)/(1e-4*sqrt(pi))"])
+def test_a_known_pulse_stays_resolved_while_a_switch_moves(solved, pulse):
+    case = solved(
+        equations=[f"dt(u) = where(t > a, 1, 0) + {pulse}"],
+        initial=["u = 0"],
+        inputs={"f": {"table": {"t": [0, 0.6999, 0.7, 0.7001, 1], "value": [0, 0, 1e4, 0, 0]}}},
+        unknowns={"a": PLACE},
+        domain={"t": [0, 1]},
+    )
+    draws = np.array([[-1.3], [-0.2], [0.4]])
+    assert case.values("u", [1], draws) == pytest.approx(1.5 - 0.2 * draws, abs=1e-2)

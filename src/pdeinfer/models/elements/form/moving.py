@@ -15,7 +15,7 @@ import numpy as np
 from pdeinfer.models.elements.form.breakpoints import breaks_along, distinct, position_of
 from pdeinfer.models.elements.form.features import features_of
 from pdeinfer.models.elements.form.initial import InitialWeight
-from pdeinfer.models.elements.form.places import moving_places, roots
+from pdeinfer.models.elements.form.places import moving_places, oblique_axes, roots
 from pdeinfer.models.elements.form.structure import fields_in, unknowns_in
 from pdeinfer.models.elements.form.weak import Form, Motion, WeakTerm
 from pdeinfer.problem.statement import Axis, Side, Statement
@@ -26,6 +26,7 @@ from pdeinfer.symbolic.expression import Coordinate, Expression, Field, Number
 
 _GAP = 1e-8  # of the axis: the least distance between knots, where places meet or leave the domain
 _CROWDED = 1e-3  # of the room between two knots: a place that is closer to one is given its middle for reference
+_MOST_KINKS = 32  # of inputs, to hold in place; more lie so close that cells and steps see them as they slide past
 _NUDGE = 1e-11  # of the axis: a node on a knot takes its boundary value from the piece above
 
 
@@ -33,11 +34,11 @@ def pinned(form: Form, medians: Mapping[str, float], narrow: bool) -> Form:
     """Return the form in reference coordinates, if anything moves. With `narrow`, smooth narrow features count too."""
     statement = form.statement
     places = moving_places(form.integrands, form.points, statement)
+    oblique = oblique_axes(form.integrands, statement)
     for axis, place in _centres_of_features(form, medians) if narrow else ():
-        places[axis].append(place)
-    maps = {
-        axis.name: _Map(axis, places[axis.name], form, medians) for axis in statement.domain.axes if places[axis.name]
-    }
+        places[axis] += [place] * (axis not in oblique)
+    moving = [axis for axis in statement.domain.axes if unknowns_in(add(*places[axis.name]), statement)]
+    maps = {axis.name: _Map(axis, places[axis.name], form, medians) for axis in moving}
     if not maps:
         return form
     sources: dict[tuple, dict] = defaultdict(dict)
@@ -73,9 +74,9 @@ def _centres_of_features(form: Form, medians: Mapping[str, float]) -> Iterator[t
         return
     binding = Binding({}, {**statement.constants, **medians}, statement.inputs)
     for feature in features_of(form, medians):
-        for part in nodes(feature.factor) if feature.isolated and unknowns_in(feature.factor, statement) else ():
+        for part in nodes(feature.factor) if feature.isolated else ():
             axis, places = roots(part, statement, linear=True) or ("", [])
-            if places and unknowns_in(places[0], statement) and (axis == "t" or not statement.domain.mesh):
+            if places and (axis == "t" or not statement.domain.mesh):
                 column = feature.axes.index(axis)
                 distances = np.abs(feature.centres[:, column] - binding.evaluate(places[0]))
                 if (distances < 2 * feature.widths[:, column]).any():
@@ -89,10 +90,12 @@ class _Map:
         statement, coordinate = form.statement, Coordinate(axis.name)
         self.axis, (low, high) = axis, statement.spans[axis.name]
         self.span, column = high - low, statement.domain.names.index(axis.name)
-        points = [point[column : column + 1] for point in form.points if axis.name != "t"]
-        known = [position_of(point, statement) for point in points if not unknowns_in(point[0], statement)]
-        jumps = breaks_along(axis.name, low, high, form.integrands, statement, exhaustive=True).jumps
-        self.fixed = [low, *distinct(np.concatenate([jumps, *known]), low, high).tolist(), high]
+        stated = [*places, *(point[column] for point in form.points if axis.name != "t")]
+        known = position_of([place for place in stated if not unknowns_in(place, statement)], statement)
+        places = [place for place in places if unknowns_in(place, statement)]
+        breaks = breaks_along(axis.name, low, high, form.integrands, statement, exhaustive=True)
+        kinks = breaks.kinks if len(breaks.kinks) <= _MOST_KINKS else []
+        self.fixed = [low, *distinct(np.concatenate([breaks.jumps, kinks, known]), low, high).tolist(), high]
         self.references = list(self.fixed)
         knots: list[Expression] = [*map(Number, self.fixed[:-1]), Number(axis.high)]
         for place, typical in _distinct_places(places, statement, medians):

@@ -1,7 +1,7 @@
 """The places and times of jumps and point sources that depend on the unknowns, as expressions in those."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 
 from pdeinfer.models.elements.form.structure import JUMPS, Unsupported, fields_in, unknowns_in, varies_along
 from pdeinfer.problem.statement import Statement
@@ -14,7 +14,7 @@ _INNER = Coordinate("@inner")
 
 
 def moving_places(
-    integrands: Iterable[Expression], points: Iterable[tuple[Expression, ...]], statement: Statement
+    integrands: Sequence[Expression], points: Iterable[tuple[Expression, ...]], statement: Statement
 ) -> dict[str, list[Expression]]:
     """Return the places along each axis. Raises `Unsupported` for one that no mesh line can follow."""
     places: dict[str, list[Expression]] = defaultdict(list)
@@ -27,10 +27,8 @@ def moving_places(
                         f"a point source lies at the unknown {moving[0]} in a mesh; a narrow Gaussian can stand for it"
                     )
                 places[axis].append(place)
-    for node in nodes(*integrands):
-        is_switch = isinstance(node, Call) and node.name in JUMPS and not node.name.startswith("logical")
-        if is_switch and not fields_in(node) and varies_along(node, statement) and unknowns_in(node, statement):
-            assert isinstance(node, Call)
+    for node in _switches(integrands):
+        if varies_along(node, statement) and unknowns_in(node, statement):
             level = subtract(*node.arguments) if node.name in _COMPARISONS else node.arguments[0]
             found = roots(level, statement) if node.name in (*_COMPARISONS, "sign") else None
             if found is None or found[0] not in on_lines:
@@ -39,7 +37,26 @@ def moving_places(
                     "or along one axis of a box; a steep tanh can stand for it"
                 )
             places[found[0]] += found[1]
+    for axis in sorted(places.keys() & oblique_axes(integrands, statement)):
+        raise Unsupported(f"a place along {axis} is unknown, and another term switches on a curve that crosses {axis}")
     return places
+
+
+def oblique_axes(integrands: Sequence[Expression], statement: Statement) -> set[str]:
+    """Return the axes of jumps that depend on several. A mesh that moved along one would slide across them."""
+    along = (varies_along(node, statement) for node in _switches(integrands))
+    return set().union(*(axes for axes in along if len(axes) > 1))
+
+
+def _switches(integrands: Sequence[Expression]) -> Iterator[Call]:
+    for node in nodes(*integrands):
+        if (
+            isinstance(node, Call)
+            and node.name in JUMPS
+            and not node.name.startswith("logical")
+            and not fields_in(node)
+        ):
+            yield node
 
 
 def roots(expression: Expression, statement: Statement, linear: bool = False) -> tuple[str, list[Expression]] | None:
