@@ -103,11 +103,16 @@ def fit(problem: Problem, kind: str, run: "Run") -> "Fitted":
     def stop() -> bool:
         return time.monotonic() > halfway
 
-    def build(statement: "Statement") -> "Posterior":
+    def build(statement: "Statement", kind: str = kind) -> "Posterior":
         return _posterior(problem, statement, kind, run.seed, run.progress, stop)
 
     def sample(posterior: "Posterior", engine: str) -> "Fitted":
-        return verified_draws(posterior, _engine(engine), problem.engine, run, stop)
+        fitted = verified_draws(posterior, _engine(engine), problem.engine, run, stop)
+        if kind not in big_data.BASIS_MODELS or not posterior.model.traits.near_fit_only:
+            return fitted
+        from pdeinfer.engines.cross_check import cross_checked
+
+        return cross_checked(fitted, lambda: build(posterior.statement, "elements"), run)
 
     traits = registry.common_traits(kind)
     with blas.with_spare_cores() if traits.cost_per_row else nullcontext():

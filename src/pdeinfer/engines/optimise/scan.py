@@ -21,7 +21,7 @@ from pdeinfer.posterior.posterior import Posterior
 MOST_SCANNED = 12  # latents
 NEGLIGIBLE = 12.0  # in log evidence
 _MOST_ROUNDS = 8
-_QUIET_ROUNDS = 3  # without a new rival
+_QUIET_ROUNDS = 3  # without a new heavy mode
 _FEWEST_ROUNDS = (1, 2, 5)  # by the doubt in the best fit
 _MOST_NUMBERS = 2e7  # residuals of one round
 _MOST_UNSEEN = 0.2  # of a round's descents, which end in a minimum not seen before
@@ -144,13 +144,13 @@ class Scan:
         return self.landscape.doubt(self._less_error(self.rivals()[0].residuals)) if self.basins else 2
 
     def _is_complete(self) -> bool:
-        """Each rival must have been found often, or long ago. Under a poor fit, few minima of any kind may be new."""
+        """Each heavy mode must have been found often, or long ago. Under a poor fit, few minima of any kind may be new."""
         doubt = self.doubt
         if self.rounds < _FEWEST_ROUNDS[doubt] or not self.basins:
             return False
         if sum(bool(basin.rounds) for basin in self.basins) <= 1 and len(self.rivals()) == 1:
             return True
-        found = [basin.rounds for basin in self.rivals() if basin.rounds]
+        found = [basin.rounds for basin in self.heaviest(NEGLIGIBLE / 2) if basin.rounds]
         explored = self.unseen <= _MOST_UNSEEN
         if explored and max(map(min, found), default=0) + _QUIET_ROUNDS < self.rounds:
             return True

@@ -106,11 +106,18 @@ class Estimate:
 
     @property
     def is_implausible(self) -> bool:
-        """Whether it takes an unknown far out in its prior, or misses the data by far."""
+        """Whether it takes an unknown far out in its prior, or misses the data by far, or leaves their signal."""
         offset, matrix = self._affine
         predicted = offset + matrix @ self.latent
         misses = self.noise.whiten(predicted - self.noise.observed, predicted, self.noise_latent)
-        return bool(np.abs(self.unknowns.mean).max(initial=0.0) > _FAR or rms(misses) > _FAR)
+        signal = np.concatenate([table.value - table.value.mean() for table in self.model.statement.tables])
+        unexplained = rms(predicted - self.noise.observed) > rms(signal) / 2
+        return bool(np.abs(self.unknowns.mean).max(initial=0.0) > _FAR or rms(misses) > _FAR or unexplained)
+
+    def is_apart_from(self, other: "Estimate") -> bool:
+        """Return whether the two have unlike unknowns, and so lie in different modes."""
+        own, theirs = self.unknowns, other.unknowns
+        return bool(np.any(np.abs(own.mean - theirs.mean) > 3 * (own.sd + theirs.sd)))
 
     @property
     def residual(self) -> float:

@@ -48,6 +48,8 @@ _FIRST_COEFFICIENTS = 320
 _TOLERANCES, _TIGHTER = (1e-5, 3e-3), 64
 _ROUGH = 0.02  # of a field's amplitude, in the last modes
 _RESTARTS, _TUNING_ROUNDS = 3, 3
+_SEARCHED_AT, _SEARCHED_STARTS = 700, 8  # coefficients, unless the fit is implausible
+_REACH = 2.0  # of that search, in prior sd
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,9 +73,8 @@ class Task:
         scales = self.first_scales
         degrees = self.degrees(scales)
         estimates = self.first_estimates((tuning or family)(scales, degrees), degrees)
-        if self.square and tuning is None and estimates[0].is_implausible:
-            with suppress(InferenceError):  # the equations may be undefined at the priors' medians
-                estimates = self._retried(estimates, partial(family, scales))
+        if self.square and tuning is None and self.statement.unknowns and self.statement.tables:
+            estimates = self._searched(estimates, partial(family, scales))
         estimate = estimates[0]
         if tuning is not None:
             scales, estimate = self.tuned(estimate, tuning, scales)
@@ -94,22 +95,35 @@ class Task:
         fine = level.fine or level.coarse
         return fine if fine.model.basis.size <= _CHEAP[self.kind] else level.coarse, checks
 
-    def _retried(self, estimates: list[Estimate], basis: Callable[[Degrees], Basis]) -> list[Estimate]:
-        """A basis too small for the solution is fitted with unknowns that make a simpler one, such as a slow wave."""
-        degrees = estimates[0].model.collocation.degrees
-        if (richer := self._typical_degrees(basis, degrees)) == degrees or self.stop():
+    def _searched(self, estimates: list[Estimate], basis: Callable[[Degrees], Basis]) -> list[Estimate]:
+        """Fit again on a basis that holds the solution across the prior. A smaller one favours, say, a slow wave."""
+        first = estimates[0]
+        least = degrees = first.model.collocation.degrees
+        poor = first.is_implausible
+        for score in (-_REACH, _REACH) if poor or len(least) > 1 else ():  # along one axis, no tail says when to stop
+            latent = np.full(len(self.statement.unknowns), score)
+            degrees = self._degrees_at(latent, basis, degrees, _RETUNED_AT if poor else _SEARCHED_AT)
+        if (degrees == least and not poor) or self.stop():
             return estimates
-        return max(estimates, self.first_estimates(basis(richer), richer), key=lambda found: found[0].log_evidence)
+        best, *others = self.first_estimates(basis(degrees), degrees, _SEARCHED_STARTS)
+        if not (poor or first.is_apart_from(best)) or best.log_evidence <= first.log_evidence:
+            return estimates if rival_check(estimates) or not rival_check([best, *others]) else [best, *others]
+        degrees = self._degrees_at(best.unknowns.mean, basis, least, _RETUNED_AT)
+        smaller = best.on(basis(degrees), self.collocation(degrees, best)).settled()
+        return [best, *others] if rival_check([best, *others]) or smaller.is_apart_from(best) else [smaller]
 
-    def _typical_degrees(self, basis: Callable[[Degrees], Basis], degrees: Degrees) -> Degrees:
-        """Enough to hold roughly the solution at the priors' medians."""
+    def _degrees_at(
+        self, latent: np.ndarray, basis: Callable[[Degrees], Basis], degrees: Degrees, most: int
+    ) -> Degrees:
+        """Enough to hold roughly the solution at these unknowns."""
         statement, unknowns = self.statement, Unknowns.of(self.statement)
-        constants = {**statement.constants, **unknowns.values(np.zeros(unknowns.size))}
+        constants = {**statement.constants, **unknowns.values(latent[: unknowns.size])}
         forward = replace(statement, unknowns=(), tables=(), constants=constants)
         task = replace(self, statement=forward, noise=Noise.of(forward))
-        estimate = task.first_estimates(basis(degrees), degrees)[0]
-        while tails_of(estimate).max() > _ROUGH and not self.stop() and (grown := grown_degrees(estimate, _RETUNED_AT)):
-            degrees, estimate = grown, estimate.on(basis(grown), task.collocation(grown)).settled()
+        with suppress(InferenceError):  # the equations may be undefined there
+            estimate = task.first_estimates(basis(degrees), degrees)[0]
+            while tails_of(estimate).max() > _ROUGH and not self.stop() and (grown := grown_degrees(estimate, most)):
+                degrees, estimate = grown, estimate.on(basis(grown), task.collocation(grown)).settled()
         return degrees
 
     def degrees(self, scales: Scales) -> Degrees:
@@ -143,14 +157,19 @@ class Task:
             guessed, amplitudes=tuple(np.clip(ranges, np.divide(guessed.amplitudes, 1e3), guessed.amplitudes).tolist())
         )
 
-    def first_estimates(self, basis: Basis, degrees: Degrees) -> list[Estimate]:
+    def first_estimates(self, basis: Basis, degrees: Degrees, restarts: int = _RESTARTS) -> list[Estimate]:
         """From the centre of the prior and from draws of it; the best first."""
         self.progress("fitting the data", None)
         collocation, count = self.collocation(degrees), prior_of(self.statement).size
-        draws = np.random.default_rng(0).standard_normal((_RESTARTS + 6, count + basis.size))
-        draws[0], draws[2::2] = 0.0, -draws[1::2]
+        draws = np.random.default_rng(0).standard_normal((restarts + 6, count + basis.size))
+        if restarts > _RESTARTS:  # a Latin hypercube, which leaves no wide gap
+            scores = np.tile(np.linspace(-_REACH, _REACH, restarts), (count, 1))
+            draws[1 : restarts + 1, :count] = np.random.default_rng(1).permuted(scores, axis=1).T
+        else:
+            draws[2::2] = -draws[1::2]
+        draws[0] = 0.0
         draws[:, count:] *= 0.3
-        wanted = 1 + _RESTARTS * bool(self.statement.tables and not self._is_linear)
+        wanted = 1 + restarts * bool(self.statement.tables and not self._is_linear)
         found: list[Estimate] = []
         for start in draws:
             estimate = first_estimate(self.kind, basis, collocation, self.noise, start, self.stop)

@@ -88,8 +88,11 @@ def rival_check(estimates: list[Estimate]) -> list[Check]:
     """The solver is built about one fit, so a second of like evidence would be missing from the draws."""
     best = estimates[0]
     for other in estimates[1:]:
-        apart = np.abs(other.unknowns.mean - best.unknowns.mean) > 3 * (other.unknowns.sd + best.unknowns.sd)
-        if apart.any() and other.log_evidence > best.log_evidence - _RIVAL and other.nonlinearity < UNSETTLED:
+        if (
+            best.is_apart_from(other)
+            and other.log_evidence > best.log_evidence - _RIVAL
+            and other.nonlinearity < UNSETTLED
+        ):
             fits = [estimate.model.prior.scalars.values(estimate.unknowns.mean) for estimate in (best, other)]
             near, far = (", ".join(f"{name} = {value:.4g}" for name, value in fit.items()) for fit in fits)
             detail = f"the draws lie near {near}, but {far} fits about as well"
