@@ -111,7 +111,7 @@ class Ridge:
         targets = spread * rng.standard_normal((count, len(posterior.noise.observed)))
         starts = np.vstack([posterior.split(self.modes.sample(rng, count // 2))[0], centres[count // 2 :]])
         signal = float(np.linalg.norm(np.nan_to_num(self._residuals(centres[:8])), axis=1).min() + 1)
-        descents = Descents(self._residuals, starts, np.ones(count), min(signal, 100), centres, targets)
+        descents = Descents(self._residuals, starts, np.ones(count), min(signal, 100), centres=centres, targets=targets)
         descents.advance(15, precision=min(0.01, 0.2 / targets.shape[1]))
         peak = self.modes.gaussians[0].mean
         latents = np.hstack([descents.points, np.tile(posterior.split(peak)[1], (count, 1))])

@@ -23,6 +23,7 @@ class Descents:
     points: np.ndarray
     radius: np.ndarray  # of the trust region
     signal: float  # the norm of the residuals of a fit that explains nothing
+    best: float = np.inf  # that of the best fit that is known
     centres: np.ndarray | float = 0.0
     targets: np.ndarray | float = 0.0
 
@@ -62,7 +63,10 @@ class Descents:
         cost = (np.sum(residuals**2, axis=1) + np.sum(offsets**2, axis=1)) / 2
         promise = np.sum(gradient**2 / values, axis=1) / 2
         expected = np.sum(damped * (gradient - values * damped / 2), axis=1)
-        tolerance = self.tolerance[active] = np.maximum(precision * cost, 10 * precision)
+        # Each batch of solves has a fixed cost, so the last of them are not spent on descents that lie far behind.
+        norms = np.linalg.norm(self.residuals, axis=1)
+        behind = norms[active] > 2 * np.nanmin(np.append(norms, self.best)) + self.signal / 20
+        tolerance = self.tolerance[active] = np.maximum(np.where(behind, 0.02, precision) * cost, 10 * precision)
         self.converged[active] = promise < tolerance
         going = (promise >= tolerance) & np.isfinite(expected)
 
@@ -85,7 +89,7 @@ class Descents:
             correction = np.matvec(vectors[pending], np.vecmat(excess, vectors[pending]) / (values + shifts)[pending])
             trials[pending] -= correction
             short = np.linalg.norm(correction, axis=1) < 0.4 * length[pending]
-            if not len(pending := pending[short & (gain < 0.5 * expected)[pending]]):
+            if not len(pending := pending[short & ~behind[pending] & (gain < 0.5 * expected)[pending]]):
                 break
         factor = np.where(gain > 0.5 * expected, 3.0, np.where(gain > 0.1 * expected, 0.7, 0.25))
         self.radius[active] = np.where(going, np.minimum(factor * length, 2.0), self.radius[active])

@@ -172,9 +172,9 @@ class Scan:
             potentials = landscape.misfit(residuals, *windows[:1]) + np.sum(points**2, axis=1) / 2
             lowest = np.flatnonzero(np.isfinite(potentials) & (potentials <= potentials[neighbours].min(axis=1)))
             chosen = lowest[np.argsort(potentials[lowest])][: max(4, count // (8 * min(size, 2)))]
-            descents = Descents(landscape.residuals, points[chosen], radius[chosen], landscape.signal)
+            descents = self._descents(points[chosen], radius[chosen])
             for window in windows:
-                descents.advance(4, partial(landscape.weights, window=window), precision=1e-2)
+                descents.advance(3, partial(landscape.weights, window=window), precision=1e-2)
             descents.advance(_ITERATIONS, landscape.weights)
             return descents
 
@@ -197,11 +197,15 @@ class Scan:
         self.nonlinear |= len(low) > 0
         if len(chosen := low[np.argsort(rise[low])][: max(2, count // 8)]):
             radius = np.linalg.norm(offsets[chosen], axis=1) / 4
-            descents = Descents(landscape.residuals, basin.point + offsets[chosen], radius, landscape.signal)
+            descents = self._descents(basin.point + offsets[chosen], radius)
             descents.advance(_ITERATIONS, landscape.weights)
             rounds = set(basin.rounds)  # to come back to it proves nothing
             self._collect(descents)
             basin.rounds = rounds
+
+    def _descents(self, points: np.ndarray, radius: np.ndarray) -> Descents:
+        best = min((float(np.linalg.norm(basin.residuals)) for basin in self.basins), default=np.inf)
+        return Descents(self.landscape.residuals, points, radius, self.landscape.signal, best)
 
     def _collect(self, descents: Descents) -> float:
         """Returns the share of them that converged on a new minimum."""
