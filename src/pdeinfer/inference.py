@@ -96,6 +96,7 @@ def fit(problem: Problem, kind: str, run: "Run") -> "Fitted":
     from pdeinfer import blas
     from pdeinfer.engines import big_data
     from pdeinfer.engines.pipeline import verified_draws
+    from pdeinfer.posterior.model import Cost
 
     # Choosing a resolution may take half of the time, so that a run that is cut short still has draws.
     halfway = (time.monotonic() + run.deadline) / 2
@@ -108,7 +109,7 @@ def fit(problem: Problem, kind: str, run: "Run") -> "Fitted":
 
     def sample(posterior: "Posterior", engine: str) -> "Fitted":
         fitted = verified_draws(posterior, _engine(engine), problem.engine, run, stop)
-        if kind not in big_data.BASIS_MODELS or not posterior.model.traits.near_fit_only:
+        if not posterior.model.traits.near_fit_only or posterior.model.traits.cost == Cost.SECONDS:
             return fitted
         from pdeinfer.engines.cross_check import cross_checked
 

@@ -22,8 +22,8 @@ from pdeinfer.posterior.posterior import Posterior
 
 _PROBES = 8  # mirrored pairs, twice as wide as a mode
 _STRAIGHT = 3.0  # the most that the predictions may bend over such a pair, in noise sd
-_WITNESSES, _KERNELS = 200, 400
-_UNCOVERED = np.log(8.0)  # a weight, over the mean weight
+_WITNESSES, _KERNELS = 200, 600
+_UNCOVERED = 0.02  # a weight, over the sum of all: a hundredth of the mass with such weights would get no draw
 _BANDWIDTHS = 0.6 * 0.5 ** np.arange(6)  # in prior sd
 
 
@@ -63,7 +63,9 @@ class Ridge:
             with suppress(OutOfTimeError):
                 latents, _, log_density = self._witnesses
                 excess = log_density - proposal.log_density(latents) - weighted.log_evidence
-                weighted.missed = float(np.mean(excess > _UNCOVERED)) if len(excess) else 0.0
+                weighted.missed = (
+                    float(np.mean(excess > np.log(_UNCOVERED * len(weighted.latents)))) if len(excess) else 0.0
+                )
         return weighted
 
     def proposal(self) -> Mixture | None:

@@ -115,9 +115,8 @@ class Scan:
 
     def check(self) -> Check:
         """Return whether nothing of real mass can have been missed."""
-        detail = (
-            f"{self.points} points of the prior led to {self.minima} local minim{'um' if self.minima == 1 else 'a'}"
-        )
+        minima = "1 local minimum" if self.minima == 1 else f"{self.minima} local minima"
+        detail = f"{self.points} points of the prior led to {minima}"
         failed = self.failed / max(self.points / 2, 1)
         # A failure of our own solvers mostly marks values for which there is no solution. Another's may mean anything.
         opaque = self.landscape.posterior.model.traits.cost >= Cost.CALL
@@ -144,7 +143,7 @@ class Scan:
         return self.landscape.doubt(self._less_error(self.rivals()[0].residuals)) if self.basins else 2
 
     def _is_complete(self) -> bool:
-        """Each heavy mode must have been found often, or long ago. Under a poor fit, few minima of any kind may be new."""
+        """Each heavy mode must have been found often, or long ago. Under a poor fit, few minima may still be new."""
         doubt = self.doubt
         if self.rounds < _FEWEST_ROUNDS[doubt] or not self.basins:
             return False
@@ -193,8 +192,9 @@ class Scan:
         offsets = (widths * rng.standard_normal(widths.shape)) @ vectors.T
         weights = landscape.weights(basin.residuals[None])
         rise = np.sum((weights * (landscape.residuals(basin.point + offsets) - basin.residuals)) ** 2, axis=1)
-        low = np.flatnonzero(rise < np.vecdot(offsets @ basin.hessian, offsets) / 3)
-        self.nonlinear |= len(low) > 0
+        parabola = np.vecdot(offsets @ basin.hessian, offsets)
+        self.nonlinear |= bool(np.any(np.abs(rise - parabola) > parabola / 4 + 1))
+        low = np.flatnonzero(rise < parabola / 3)
         if len(chosen := low[np.argsort(rise[low])][: max(2, count // 8)]):
             radius = np.linalg.norm(offsets[chosen], axis=1) / 4
             descents = self._descents(basin.point + offsets[chosen], radius)
