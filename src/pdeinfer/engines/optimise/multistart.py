@@ -36,7 +36,7 @@ class Descents:
         self.hessians = np.zeros((count, size, size))  # J'J
         self.tolerance = np.zeros(count)  # the gain that is not worth a step
         self.converged = np.zeros(count, bool)
-        self.blocked = np.zeros(count, bool)  # by failed solves, on the way to a far better fit
+        self.blocked = np.zeros(count, bool)  # the solve fails where a far better fit is foreseen
 
     def advance(self, iterations: int, weigh: Rows = np.ones_like, *, precision: float = 1e-3) -> None:
         """Descend until a step would gain under `precision` of the cost. `weigh` gives the weights from residuals."""
@@ -80,7 +80,10 @@ class Descents:
             squares = np.hstack([weights[pending] * found, trials[pending] - self._centres[chosen]]) ** 2
             gained = cost[pending] - squares.sum(axis=1) / 2
             if not attempt:
-                self.blocked[chosen] = np.isnan(gained) & (promise > cost / 2)[pending]
+                lost = pending[np.isnan(gained) & (promise > cost / 2)[pending]]
+                goals = points[lost] - np.matvec(vectors[lost], (gradient / values)[lost])
+                self.blocked[chosen] = False
+                self.blocked[active[lost]] = np.isnan(self.residuals_at(goals)).any(axis=1)
             better = gained > np.maximum(gain[pending], 0)
             gain[pending[better]] = gained[better]
             self.points[chosen[better]], self.residuals[chosen[better]] = trials[pending[better]], found[better]
