@@ -4,6 +4,8 @@ import math
 import time
 from dataclasses import dataclass
 
+MORE_TIME = "Raise --max-time."
+
 
 @dataclass
 class Budget:

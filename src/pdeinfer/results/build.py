@@ -22,7 +22,7 @@ from pdeinfer.posterior.posterior import Posterior
 from pdeinfer.problem.questions import Query, queries_of
 from pdeinfer.problem_file import Problem
 from pdeinfer.results import summary
-from pdeinfer.results.budget import Budget
+from pdeinfer.results.budget import MORE_TIME, Budget
 from pdeinfer.results.predict import prediction
 from pdeinfer.results.predict.answer import Answer
 from pdeinfer.results.predict.evaluation import SOLVED_DRAWS, evaluate, in_time, needs_model, needs_solves
@@ -252,7 +252,7 @@ class _Builder:
         checks += findings
         if (examined := len(self.examination.kept)) < len(self.few):
             detail = f"the time allowed only {examined} of {len(self.few)} draws a chain to be compared with the data"
-            checks.append(Check("examination", False, detail, "Raise --max-time."))
+            checks.append(Check("examination", False, detail, MORE_TIME))
             validated = False
         influence = sensitivity.prior_influence(self.posterior, self.draws.latents) if self.is_posterior else {}
         checks += sensitivity.prior_checks(influence, self._why_no_influence()) + self.examination.checks()

@@ -14,7 +14,7 @@ from pdeinfer.results.predict.reduction import Reduction
 
 _OF_SD = 0.1
 _OF_VALUE = 0.002
-_ZERO = 1e-6  # of an expression's size over the domain: no solver tells a smaller answer from zero
+ZERO = 1e-6  # of an expression's size over the domain: no solver tells a smaller answer from zero
 _MOST_UNDEFINED = 0.01  # of the draws
 
 
@@ -22,6 +22,13 @@ def distance(values: np.ndarray, others: np.ndarray) -> np.ndarray:
     """Return the rms difference over draws: zero where neither has a value, and infinite where only one has."""
     differences = np.where(np.isfinite(values) | np.isfinite(others), values - others, 0.0)
     return np.nan_to_num(np.sqrt(np.mean(differences**2, axis=0)), nan=np.inf, posinf=np.inf)
+
+
+def _quantiles(values: np.ndarray, levels: list[float]) -> np.ndarray:
+    """Of each place's finite draws, or zero. `np.nanquantile` would loop over the places."""
+    finite = np.isfinite(values)
+    ranks = np.round(np.outer(levels, finite.sum(axis=0) - 1)).astype(int)
+    return np.nan_to_num(np.take_along_axis(np.sort(np.where(finite, values, np.nan), axis=0), ranks, axis=0))
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,17 +56,22 @@ class Answer:
         return xr.DataArray(values, {"chain": np.arange(len(values)), "draw": self.draws}, ("chain", "draw", "place"))
 
     @cached_property
-    def _tolerance(self) -> np.ndarray:
-        """The interquartile range stands for the sd where heavy tails would inflate that."""
-        finite = np.isfinite(self.values)
-        typical = self.values[finite.argmax(axis=0), np.arange(self.query.count)]
-        values = np.nan_to_num(np.where(finite, self.values, typical), posinf=0, neginf=0)
-        low, median, high = np.quantile(values, [0.25, 0.5, 0.75], axis=0)
-        return np.maximum(_OF_SD * np.minimum(values.std(axis=0), (high - low) / 1.35), _OF_VALUE * abs(median))
+    def _quartiles(self) -> np.ndarray:
+        return _quantiles(self.values, [0.25, 0.5, 0.75])
 
-    def excess(self, error: np.ndarray, zero: float = _ZERO) -> np.ndarray:
-        """Return `error` over the tolerance at each place, which is at least `zero` times the scale."""
-        tolerance = np.maximum(self._tolerance, zero * self.scale + 1e-300)
+    @cached_property
+    def _sd(self) -> np.ndarray:
+        """The interquartile range stands for it where heavy tails would inflate it."""
+        return np.fmin(self.values.std(axis=0), (self._quartiles[2] - self._quartiles[0]) / 1.35)
+
+    def excess(self, error: np.ndarray, values: np.ndarray | None = None, zero: float = ZERO) -> np.ndarray:
+        """Return `error` over the tolerance at each place, for an answer the size of `values` if they are given.
+
+        An answer below `zero` times the scale need only be known to be so.
+        """
+        size = abs(self._quartiles[1] if values is None else _quantiles(values, [0.5])[0])
+        floor = zero * self.scale * (size <= zero * self.scale) + 1e-300
+        tolerance = np.max([_OF_SD * self._sd, _OF_VALUE * size, floor], axis=0)
         if self.pooled:
             return np.full(len(tolerance), np.sqrt(np.mean(error**2)) / (np.sqrt(np.mean(tolerance**2)) + 1e-300))
         return error / tolerance
@@ -83,7 +95,7 @@ class Answer:
     def checks(self) -> Iterator[Check]:
         """Yield what is amiss. It decides on trust if the answer is not resolved, and else is a note."""
         name, error = summary.PREDICTION + self.query.name, self.total_error
-        excess = self.excess(error, 0.0 if self.resolved.all() else _ZERO)
+        excess = self.excess(error, zero=0.0 if self.resolved.all() else ZERO)
         amount = f"{error[excess.argmax()]:.2g} {self.query.unit or ''}".strip()
         if self.doubt:
             yield Check(name, False, self.doubt, self.advice)
@@ -97,7 +109,7 @@ class Answer:
             detail = f"its error is still about {amount}, {limit}" if error.max() < np.inf else "its error is unknown"
             advice = "Split `over` at the feature that is hard to resolve." if self.reduction.error else self.advice
             yield Check(name, False, detail, advice)
-        elif excess.max() > 1 and (abs(self.values[:, excess.argmax()]) > _ZERO * self.scale / 1000).any():
+        elif excess.max() > 1 and error[excess.argmax()] > 1e-12 * self.scale:
             yield Check(name, False, f"it is near zero, and known only to within {amount}", verdict="note")
 
     def figures(self) -> list[summary.Record]:

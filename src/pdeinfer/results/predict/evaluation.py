@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from pdeinfer.engines.surrogates.multifidelity import Corrected
 from pdeinfer.engines.surrogates.surrogate import Surrogate
 from pdeinfer.posterior.model import Cost, ForwardModel, Observable, Wrapper
 from pdeinfer.posterior.posterior import Posterior
@@ -33,10 +32,8 @@ def needs_model(expression: Expression) -> bool:
 
 
 def layers_of(model: ForwardModel) -> list[ForwardModel]:
-    """Return the model and those that it wraps, down to the one whose accuracy it has."""
-    if not isinstance(model, Wrapper):
-        return [model]
-    return [model, *layers_of(model.fine if isinstance(model, Corrected) else model.model)]
+    """Return the model and those that it wraps, down to the one that solves."""
+    return [model, *layers_of(model.model)] if isinstance(model, Wrapper) else [model]
 
 
 def in_time(

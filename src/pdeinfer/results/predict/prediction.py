@@ -17,7 +17,7 @@ from pdeinfer.problem import questions
 from pdeinfer.problem.questions import Query
 from pdeinfer.problem_file import Problem
 from pdeinfer.results import summary
-from pdeinfer.results.budget import Budget
+from pdeinfer.results.budget import MORE_TIME, Budget
 from pdeinfer.results.predict.answer import Answer
 from pdeinfer.results.predict.evaluation import SOLVED_DRAWS, evaluate, in_time, needs_model, needs_solves
 from pdeinfer.results.predict.new_sensors import with_model_error
@@ -57,7 +57,7 @@ class Batch:
             kept, reduced = in_time(self.posterior, compute, self.latents.values, budget)
         doubt = f"the time allowed only {len(kept)} of {len(numbers)} draws a chain" * (len(kept) < len(numbers))
         return [
-            Answer(reduction, values, numbers[kept], doubt=doubt, advice="Raise --max-time.")
+            Answer(reduction, values, numbers[kept], doubt=doubt, advice=MORE_TIME)
             for reduction, values in zip(self.reductions, reduced, strict=True)
         ]
 

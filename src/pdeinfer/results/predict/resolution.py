@@ -15,13 +15,14 @@ import numpy as np
 
 from pdeinfer.errors import InputError
 from pdeinfer.posterior.refinement import Refinable, refine
-from pdeinfer.results.budget import Budget
-from pdeinfer.results.predict.answer import Answer, distance
+from pdeinfer.results.budget import MORE_TIME, Budget
+from pdeinfer.results.predict.answer import ZERO, Answer, distance
 from pdeinfer.results.predict.reduction import reduce_all, refined
 
 _PILOT = 3  # draws on which errors are estimated
 _AIM = 0.7  # of the tolerance; the rest is the correction's
 _CHEAP = 4e5  # the work of a solve that may be made just to be sure
+_COSTLY = 1e7  # of one whose error is estimated at the middle draw alone
 _ALL_CHEAP = 1e7  # of all draws together, up to which solving them beats a regression
 _FALL = 0.8  # the largest ratio of successive differences that shows convergence
 _NOISE = 1e-3  # of the tolerance: a smaller difference need not fall
@@ -42,7 +43,8 @@ def resolved(
     They are refined together while that is cheap, and then one by one, so that a hopeless one costs no other.
     """
     draws = _Draws(latents)
-    level = refine(_Level(model, latents[draws.order[:_PILOT]], answers, budget.share(0.6)), stop=lambda: False)
+    pilot = latents[draws.order[: 1 if model.traits.work > _COSTLY else _PILOT]]
+    level = refine(_Level(model, pilot, answers, budget.share(0.6)), stop=lambda: False)
     done = [each for each in answers if len(answers) == 1 or level.is_enough(each)]
     rest = sorted((each for each in answers if each not in done), key=level.size)
     for before, answer in zip(done, _corrected(level, draws, done, budget), strict=True):
@@ -68,6 +70,7 @@ class _Level:
     answers: Sequence[Answer]
     budget: Budget
     depth: int = 0
+    stalled: set[str] = field(default_factory=set, init=False)  # directions whose differences did not fall last time
     seconds: float = field(default=0.0, init=False)
     _ahead: dict[str, "_Level | None"] = field(default_factory=dict, init=False)
 
@@ -104,7 +107,7 @@ class _Level:
         return distance(own, ahead.values[answer])
 
     def _size(self, answer: Answer, error: np.ndarray) -> float:
-        return float(np.max(answer.excess(error, _ROUNDING) if self.is_cheap else answer.excess(error)))
+        return float(answer.excess(error, self.values[answer], _ROUNDING if self.is_cheap else ZERO).max())
 
     def _estimates(self, answer: Answer) -> Iterator[tuple[str, np.ndarray, bool]]:
         """Each direction's error, as the sum of a geometric series, and whether its differences fail to fall."""
@@ -113,13 +116,15 @@ class _Level:
         too_coarse = self._size(answer, sum(firsts.values(), np.zeros(1))) > _AIM
         for name, first in firsts.items():
             ahead, size = self.ahead(name), self._size(answer, first)
-            unasked = too_coarse or ahead is None or (size <= _NEGLIGIBLE and not ahead.is_cheap)
+            wary = name in self.stalled and size > _NOISE
+            unasked = too_coarse or ahead is None or (size <= _NEGLIGIBLE and not ahead.is_cheap and not wary)
             if unasked or not (ahead and (third := ahead.ahead(name)) and third.model.affordable):
-                yield name, _UNCONFIRMED * first, False
+                yield name, first + np.inf if wary and not too_coarse else _UNCONFIRMED * first, False
                 continue
             second = ahead._change(name, answer)
             ratio = self._size(answer, second) / max(size, _NOISE)
-            yield name, first + second / (1 - min(ratio, 0.9)), ratio > _FALL and ahead.is_cheap
+            stalls = ratio > _FALL
+            yield name, first + (np.inf if stalls and wary else second / (1 - min(ratio, 0.9))), stalls
 
     def error(self, answer: Answer) -> np.ndarray:
         return sum((error for _, error, _ in self._estimates(answer)), np.zeros(answer.query.count))
@@ -148,7 +153,10 @@ class _Level:
             ahead = level.ahead(name)
             if ahead and ahead.model.affordable and (ahead.is_cheap or len(self.answers) == 1):
                 level = ahead
-        return None if level is self or self.budget.refused else level
+        if level is self or self.budget.refused:
+            return None
+        level.stalled = {name for each in self.answers for name, _, stalls in self._estimates(each) if stalls}
+        return level
 
 
 @dataclass(frozen=True, eq=False)
@@ -189,31 +197,31 @@ class _Draws:
 def _corrected(level: _Level, draws: _Draws, answers: Sequence[Answer], budget: Budget) -> list[Answer]:
     """Fine solves are doubled until the latest were foreseen, or until every draw has one."""
     order, fine = draws.order, {each: level.values[each] for each in answers}
-    advice = "Raise --max-time." if level.budget.refused else "Ask farther from any singularity, or fix no resolution."
+    advice = MORE_TIME if level.budget.refused else "Ask farther from any singularity, or fix no resolution."
     found = {each: replace(each, error=level.error(each), advice=advice) for each in answers}
-    known, seconds = 0, level.seconds
+    known, count = 0, min(_PILOT, len(order))
     while fine:
-        count = len(next(iter(fine.values())))
-        more = count if level.model.traits.work * len(order) > _ALL_CHEAP else len(order)
-        late = count < len(order) and not budget.allows(seconds * min(more / count, 4))
+        started = time.monotonic()
+        if len(new := draws.latents[order[len(next(iter(fine.values()))) : count]]):
+            solved = reduce_all(level.model.observe_each, new, [each.reduction for each in fine])
+            fine = {each: np.vstack([fine[each], values]) for each, values in zip(fine, solved, strict=True)}
+        is_last = count == len(order) or not budget.allows(
+            2 * (time.monotonic() - started if len(new) else level.seconds)
+        )
         for each, values in list(fine.items()):
-            answer, error = found[each], level.error(each)
+            answer = found[each]
             miss = distance(answer.values[order[known:count]], values[known:])
-            allowed = max(1 - answer.excess(error).max(), 1 - _AIM) if not known else 1 - _AIM
-            is_foreseen = answer.excess(miss).max() <= allowed
+            spare = 1 - _AIM if known else max(1 - answer.excess(answer.total_error).max(), 1 - _AIM)
+            is_foreseen = answer.excess(miss).max() <= spare
             if known or not is_foreseen:
                 corrected = answer.values if is_foreseen else draws.corrected(each.values, values)
                 corrected[order[:count]] = values
-                answer = replace(answer, values=corrected)
-            if is_foreseen or late or count == len(order):
-                error = error + miss if is_foreseen or late else error
-                answer = replace(answer, error=error, advice="Raise --max-time." if late else advice)
+                found[each] = replace(answer, values=corrected)
+            if is_foreseen or is_last:
                 del fine[each]
-            found[each] = answer
-        if fine:
-            started, known = time.monotonic(), count
-            solved = draws.latents[order[count : count + more]]
-            values_of = reduce_all(level.model.observe_each, solved, [each.reduction for each in fine])
-            fine = {each: np.vstack([fine[each], new]) for each, new in zip(fine, values_of, strict=True)}
-            seconds = 2 * (time.monotonic() - started)
+                if count < len(order) or (is_foreseen and not known):
+                    error = level.error(each) + miss
+                    found[each] = replace(found[each], error=error, advice=advice if is_foreseen else MORE_TIME)
+        known = count
+        count = min(2 * count, len(order)) if level.model.traits.work * len(order) > _ALL_CHEAP else len(order)
     return [found[each] for each in answers]

@@ -14,7 +14,7 @@ from pdeinfer.posterior.posterior import Posterior
 from pdeinfer.posterior.refinement import Refinable
 from pdeinfer.problem.settings import ModelSettings
 from pdeinfer.progress import unwatched
-from pdeinfer.results.budget import Budget
+from pdeinfer.results.budget import MORE_TIME, Budget
 from pdeinfer.results.predict.answer import Answer
 from pdeinfer.results.predict.evaluation import layers_of
 from pdeinfer.results.predict.resolution import resolved
@@ -39,7 +39,7 @@ def verified(posterior: Posterior, latents: np.ndarray, answers: Sequence[Answer
         return list(answers)
     if not budget.allows():
         doubt = "the time ran out before its error was estimated"
-        return exact + [replace(each, doubt=doubt, advice="Raise --max-time.") for each in asked]
+        return exact + [replace(each, doubt=doubt, advice=MORE_TIME) for each in asked]
     if refinable:
         return [*exact, *_refined(posterior, model, latents, asked, budget)]
     with suppress(InputError, InferenceError):  # the elements cannot solve this problem
@@ -55,8 +55,9 @@ def _refined(
     assert isinstance(model, Refinable)
     normals = {Normal(axis): ONE for axis in posterior.statement.domain.names}
     anywhere = [Observable(substitute(each.query.expression, normals), points) for each in answers]
+    typical = latents[0] if model.traits.start is None else model.traits.start
     scaled = []
-    for answer, values in zip(answers, model.observe_each(latents[:1], anywhere), strict=True):
+    for answer, values in zip(answers, model.observe_each(typical[None], anywhere), strict=True):
         finite = abs(values[np.isfinite(values)])
         size = np.quantile(finite, 0.9) if finite.size else 0.0  # not the largest, which may be singular
         scaled.append(replace(answer, scale=float(size * answer.reduction.measure)))
