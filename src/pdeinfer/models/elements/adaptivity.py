@@ -39,6 +39,19 @@ def feature_foci(model: Elements, latent: np.ndarray) -> set[Focus]:
     return set().union(*(_foci(model, block, feature) for block, feature in _features(model, latent)))
 
 
+def early_foci(model: Elements, observables: Observables) -> set[Focus]:
+    """Return foci for what is asked within the first step after a start or a switch, which no indicator would see."""
+    found: set[Focus] = set()
+    for layout in (each for each in model.layouts if observables and not each.scheme.steady):
+        times, edges = np.concatenate([each.points[:, -1] for each in observables or ()]), layout.scheme.edges
+        block = model.form.fields.index(layout.form.fields[0])
+        for step in np.flatnonzero(layout.scheme.restarts):
+            delay = (times[times > edges[step]] - edges[step]).min(initial=np.inf, keepdims=True)[:, None]
+            if 1e-12 * np.ptp(edges) < delay.item() < edges[step + 1] - edges[step]:
+                found |= foci_at(model.statement, block, ["t"], edges[step] + delay / 2, delay / 2)
+    return found
+
+
 def unresolved_feature(model: Elements, latent: np.ndarray) -> str | None:
     """Return where a feature is too narrow for the model's quadrature points to see it, if one is."""
     statement = model.statement

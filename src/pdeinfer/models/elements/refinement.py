@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from pdeinfer.errors import InferenceError, InputError
-from pdeinfer.models.elements.adaptivity import adjoint_foci, feature_foci, unresolved_feature
+from pdeinfer.models.elements.adaptivity import adjoint_foci, early_foci, feature_foci, unresolved_feature
 from pdeinfer.models.elements.discretisation.foci import Focus
 from pdeinfer.models.elements.discretisation.resolution import Resolution
 from pdeinfer.models.elements.model import Elements
@@ -108,6 +108,7 @@ class RefinableElements(Elements, Refinable):
         free &= {direction} if observables is None else free
         axes = [axis for axis in self.statement.domain.names if ("time" if axis == "t" else "space") in free]
         if (key := (key_of(observables), self._typical.tobytes(), *axes)) not in self._adaptations:
+            model = model._focused(early_foci(model, observables)) if "t" in axes else model
             for _ in range(_ROUNDS if axes else 0):
                 following = model._focused(adjoint_foci(model, self._typical, observables, axes))
                 if following is model or following.all_values > _MOST_GROWTH * self.all_values:

@@ -14,7 +14,7 @@ from pdeinfer.results.predict.reduction import Reduction
 
 _OF_SD = 0.1
 _OF_VALUE = 0.002
-ZERO = 1e-6  # of an expression's size over the domain: no solver tells a smaller answer from zero
+_ZERO = 1e-6  # of an expression's size over the domain: no solver tells a smaller answer from zero
 _MOST_UNDEFINED = 0.01  # of the draws
 
 
@@ -64,7 +64,7 @@ class Answer:
         """The interquartile range stands for it where heavy tails would inflate it."""
         return np.fmin(self.values.std(axis=0), (self._quartiles[2] - self._quartiles[0]) / 1.35)
 
-    def excess(self, error: np.ndarray, values: np.ndarray | None = None, zero: float = ZERO) -> np.ndarray:
+    def excess(self, error: np.ndarray, values: np.ndarray | None = None, zero: float = _ZERO) -> np.ndarray:
         """Return `error` over the tolerance at each place, for an answer the size of `values` if they are given.
 
         An answer below `zero` times the scale need only be known to be so.
@@ -95,7 +95,7 @@ class Answer:
     def checks(self) -> Iterator[Check]:
         """Yield what is amiss. It decides on trust if the answer is not resolved, and else is a note."""
         name, error = summary.PREDICTION + self.query.name, self.total_error
-        excess = self.excess(error, zero=0.0 if self.resolved.all() else ZERO)
+        excess = self.excess(error, zero=0.0 if self.resolved.all() else _ZERO)
         amount = f"{error[excess.argmax()]:.2g} {self.query.unit or ''}".strip()
         if self.doubt:
             yield Check(name, False, self.doubt, self.advice)

@@ -14,10 +14,13 @@ from functools import cached_property
 import numpy as np
 
 from pdeinfer.errors import InputError
+from pdeinfer.posterior.model import Observable
 from pdeinfer.posterior.refinement import Refinable, refine
 from pdeinfer.results.budget import MORE_TIME, Budget
-from pdeinfer.results.predict.answer import ZERO, Answer, distance
+from pdeinfer.results.predict.answer import Answer, distance
 from pdeinfer.results.predict.reduction import reduce_all, refined
+from pdeinfer.symbolic.algebra import add
+from pdeinfer.symbolic.expression import Number
 
 _PILOT = 3  # draws on which errors are estimated
 _AIM = 0.7  # of the tolerance; the rest is the correction's
@@ -28,7 +31,7 @@ _FALL = 0.8  # the largest ratio of successive differences that shows convergenc
 _NOISE = 1e-3  # of the tolerance: a smaller difference need not fall
 _NEGLIGIBLE = 0.1  # of the tolerance: a smaller difference is not worth a costly third grid
 _UNCONFIRMED = 2.0  # the error over the first difference, where there is no second
-_ROUNDING = 1e-10  # of an expression's size, down to which cheap models chase a tiny answer
+_SMALL = 1e-3  # of an expression's size
 _HOPELESS = 5  # refinements, after which a solve that still fails is given up
 _ROUNDS = 3
 _REGRESSORS = 8  # latents
@@ -90,14 +93,20 @@ class _Level:
         if direction not in self._ahead:
             self._ahead[direction] = None
             try:
-                model = self.model.finer(direction, [each.reduction.observable for each in self.answers])
+                model = self.model.finer(direction, [self._goal(each) for each in self.answers])
             except InputError:  # past a limit of size
                 return None
-            if model is not None and self.values:
+            if model is not None:
                 growth = max(model.traits.work, 1) / max(self.model.traits.work, 1)
                 if self.budget.allows(self.seconds * growth**1.5):
                     self._ahead[direction] = replace(self, model=model, depth=self.depth + 1)
         return self._ahead[direction]
+
+    def _goal(self, answer: Answer) -> Observable:
+        """Local refinement aims at a share of the value, so one near zero is moved away from it."""
+        observable, offset = answer.reduction.observable, _SMALL * answer.scale / answer.reduction.measure
+        offset = math.copysign(offset, np.nansum(self.values[answer]))
+        return observable._replace(expression=add(observable.expression, Number(offset)))
 
     def _change(self, direction: str, answer: Answer) -> np.ndarray:
         own, ahead = self.values[answer], self.ahead(direction)
@@ -107,7 +116,7 @@ class _Level:
         return distance(own, ahead.values[answer])
 
     def _size(self, answer: Answer, error: np.ndarray) -> float:
-        return float(answer.excess(error, self.values[answer], _ROUNDING if self.is_cheap else ZERO).max())
+        return float(answer.excess(error, self.values[answer]).max())
 
     def _estimates(self, answer: Answer) -> Iterator[tuple[str, np.ndarray, bool]]:
         """Each direction's error, as the sum of a geometric series, and whether its differences fail to fall."""
@@ -211,8 +220,9 @@ def _corrected(level: _Level, draws: _Draws, answers: Sequence[Answer], budget: 
         for each, values in list(fine.items()):
             answer = found[each]
             miss = distance(answer.values[order[known:count]], values[known:])
-            spare = 1 - _AIM if known else max(1 - answer.excess(answer.total_error).max(), 1 - _AIM)
-            is_foreseen = answer.excess(miss).max() <= spare
+            own = answer.excess(answer.total_error)  # the correction need be no better than an unresolved solve
+            spare = np.where(own > 1, own, np.maximum(0 if known else 1 - own, 1 - _AIM))
+            is_foreseen = np.all(answer.excess(miss) <= spare)
             if known or not is_foreseen:
                 corrected = answer.values if is_foreseen else draws.corrected(each.values, values)
                 corrected[order[:count]] = values
