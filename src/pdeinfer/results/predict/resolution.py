@@ -8,6 +8,7 @@ import itertools
 import math
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -33,6 +34,7 @@ _NEGLIGIBLE = 0.1  # of the tolerance: a smaller difference is not worth a costl
 _UNCONFIRMED = 2.0  # the error over the first difference, where there is no second
 _SMALL = 1e-3  # of an expression's size
 _HOPELESS = 5  # refinements, after which a solve that still fails is given up
+_ADAPTING = 5  # what the adjoints of a local refinement may take, over the pilot's solves
 _ROUNDS = 3
 _REGRESSORS = 8  # latents
 _HIGHEST_DEGREE = 8
@@ -92,14 +94,12 @@ class _Level:
         """The next level in a direction, if there is one and the time allows its solves."""
         if direction not in self._ahead:
             self._ahead[direction] = None
-            try:
-                model = self.model.finer(direction, [self._goal(each) for each in self.answers])
-            except InputError:  # past a limit of size
-                return None
-            if model is not None:
-                growth = max(model.traits.work, 1) / max(self.model.traits.work, 1)
-                if self.budget.allows(self.seconds * growth**1.5):
-                    self._ahead[direction] = replace(self, model=model, depth=self.depth + 1)
+            goals = [self._goal(each) for each in self.answers]
+            with suppress(InputError):  # past a limit of size
+                if self.budget.allows(_ADAPTING * self.seconds) and (model := self.model.finer(direction, goals)):
+                    growth = max(model.traits.work, 1) / max(self.model.traits.work, 1)
+                    if self.budget.allows(self.seconds * growth**1.5):
+                        self._ahead[direction] = replace(self, model=model, depth=self.depth + 1)
         return self._ahead[direction]
 
     def _goal(self, answer: Answer) -> Observable:
