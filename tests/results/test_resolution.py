@@ -58,13 +58,14 @@ def assert_resolved(draws, exact):
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
+    """Its steps are fixed, so that what they cannot follow is hopeless."""
     questions = {
-        "fast": {"value": "u", "at": {"t": 9}, "constants": {"w": 40}},
-        "hopeless": {"value": "u", "at": {"t": 9}, "constants": {"w": 1e7}},
+        "fast": {"value": "u", "at": {"t": 9}, "constants": {"w": 2}},
+        "hopeless": {"value": "u", "at": {"t": 9}, "constants": {"w": 300}},
         "plain": {"value": "u", "at": {"t": 9}},
     }
     folder = tmp_path_factory.mktemp("forced")
-    pdeinfer.infer(forced(predict=questions)).save(folder)
+    pdeinfer.infer(forced(predict=questions, model={"steps": 200})).save(folder)
     return folder
 
 
@@ -74,25 +75,26 @@ def test_a_hopeless_question_is_marked_everywhere_and_costs_no_other(saved):
     assert marks == {"fast": True, "hopeless": False, "plain": True}
     assert not result.trusted
     assert repr(result).count("NOT RESOLVED") == (saved / "report.html").read_text().count("NOT RESOLVED") == 1
-    for name, w in (("fast", 40), ("plain", 1)):
+    for name, w in (("fast", 2), ("plain", 1)):
         draws = result.tree["predictions"][name]
         assert_resolved(draws, driven(9, unknown(result, "k", draws), w))
 
 
-@pytest.mark.parametrize(("w", "status"), [(25, 0), (1e7, 3)])
+@pytest.mark.parametrize(("w", "status"), [(3, 0), (300, 3)])
 def test_the_status_of_predict_is_that_of_its_own_question(saved, w, status):
     done = CliRunner().invoke(app, ["predict", str(saved), "u", "--at", "t=7", "--set", f"w={w}"])
     assert done.exit_code == status
     assert ("NOT RESOLVED" in done.output) == bool(status)
 
 
-def test_points_are_refined_from_a_saved_result(saved):
-    result = pdeinfer.load_result(saved)
+def test_points_are_refined_from_a_saved_result(saved, tmp_path):
+    pdeinfer.infer(forced()).save(tmp_path, max_time=-1)
+    result = pdeinfer.load_result(tmp_path)
     draws = result.predict("u", t=[3, 9], constants={"w": 30})
     for t in (3, 9):
         assert_resolved(draws.sel(t=t), driven(t, unknown(result, "k", draws), 30))
     assert "resolved" not in draws.coords
-    assert list(result.predict("u", t=[0, 9], constants={"w": 1e7})["resolved"]) == [True, False]
+    assert list(pdeinfer.load_result(saved).predict("u", t=[0, 9], constants={"w": 300})["resolved"]) == [True, False]
 
 
 def test_a_result_of_format_1_is_refined():

@@ -201,10 +201,10 @@ def ask(
     batches = list(batches_of(posterior, latents, queries, Budget(), draws))
     if all(batch.refusal for batch in batches):
         raise batches[0].refusal or InputError
-    unverified = {batch: batch.unverified(Budget()) for batch in batches}
-    return Predictions(answered(unverified, queries, refinement_budget(problem)))
+    budget = refinement_budget(problem)
+    return Predictions(answered({batch: batch.unverified(budget.share(0.5)) for batch in batches}, queries, budget))
 
 
 def refinement_budget(problem: Problem) -> Budget:
-    """Return the time for refining answers from a stored result: that of its run, and at least ten minutes."""
+    """Return the time for answers from a stored result: that of its run, and at least ten minutes."""
     return Budget.of(max(problem.engine.max_time, _REFINING))
