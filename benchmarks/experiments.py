@@ -77,7 +77,7 @@ def seconds(case, runs):
         if runs:
             calls["run"] = lambda problem=problem: pdeinfer.infer(problem)
         timers = {name: timeit.Timer(call, timer=time.process_time) for name, call in calls.items()}
-        figures.append({name: min(each.repeat(2 if name == "run" else 15, 1)) for name, each in timers.items()})
+        figures.append({name: min(each.repeat(2 if name == "run" else 15, number=1)) for name, each in timers.items()})
     one, many = figures
     return {name: {"seconds": round(one[name], 5), "ratio": round(many[name] / one[name], 1)} for name in one}
 

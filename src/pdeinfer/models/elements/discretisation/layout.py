@@ -63,7 +63,7 @@ def layouts(form: Form, settings: ElementsSettings, resolution: Resolution) -> l
         if crowded := len(space_axes(form)) > 1 and len({block.points for block in blocks}) > _FEW_SOURCES:
             suited = replace(suited, terms=tuple(replace(term, points=()) for term in suited.terms))
         if coarsest_size(suited) <= _MOST_GROWTH * max(map(coarsest_size, blocks)):
-            apart = tuple(own) if crowded and not form.statement.domain.mesh else ()
+            apart = tuple(own) if crowded and not (form.statement.domain.mesh or settings.cells) else ()
             found.append(replace(laid_out(solved, suited, resolution), apart=apart))
         else:
             found += own

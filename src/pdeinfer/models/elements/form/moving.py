@@ -94,7 +94,7 @@ class _Map:
         known = position_of([place for place in stated if not unknowns_in(place, statement)], statement)
         places = [place for place in places if unknowns_in(place, statement)]
         breaks = breaks_along(axis.name, low, high, form.integrands, statement, exhaustive=True)
-        kinks = breaks.kinks if len(breaks.kinks) <= _MOST_KINKS else []
+        kinks = breaks.kinks if len(breaks.kinks) <= _MOST_KINKS else np.zeros(0)
         self.fixed = [low, *distinct(np.concatenate([breaks.jumps, kinks, known]), low, high).tolist(), high]
         self.references = list(self.fixed)
         knots: list[Expression] = [*map(Number, self.fixed[:-1]), Number(axis.high)]
