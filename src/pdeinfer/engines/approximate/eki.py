@@ -45,7 +45,7 @@ def run(posterior: Posterior, settings: EngineSettings, run: Run) -> Draws:
         draws = _tested(posterior, settings, run, ensemble, members)
     else:
         detail = f"{len(members)} members give no density in {posterior.size} dimensions to take weights against"
-        check = Check("importance weights", False, detail, 'Confirm with engine = "auto" or "hmc".')
+        check = Check("importance weights", False, detail, 'Confirm with engine = "auto".')
         draws = Draws("eki", members[None], [check], interrupted=inversion.interrupted)
     if not draws.ess:
         draws.model = for_gaussian_draws(posterior.model, ensemble.mean)
@@ -120,7 +120,7 @@ class _Inversion:
         """Sampling error narrows every variance by the share of members that the informed directions use up."""
         size, rows = self.posterior.model.size, len(self.posterior.noise.observed)
         wanted = min(max(1000, 10 * min(rows, size, self.members)), int(_MOST_NUMBERS / max(size, rows, 1)))
-        return self._scattered(max(self.members, wanted))
+        return self._scattered(self.members if self.run.out_of_time else max(self.members, wanted))
 
     def _scattered(self, count: int) -> Ensemble:
         return Ensemble(self.posterior, self.mean, self.rng.standard_normal((count, len(self.mean))), self.shrink)

@@ -20,7 +20,7 @@ _PILOT = 256
 _FEWEST = 1024  # for a usable Pareto fit
 _LATE_DRAWS = 400  # reported once the time is up, since each may take a solve
 _MOST_NUMBERS = 4e7
-_ADVICE = 'The approximation is too far from the posterior. Use engine = "auto" or "hmc".'
+_ADVICE = 'The approximation is too far from the posterior. Use engine = "auto".'
 
 
 class Proposal(Protocol):
@@ -98,6 +98,7 @@ class Weighted:
         count, failed = len(self.latents), int(np.isneginf(self.log_weights).sum())
         limit = pareto_limit(count)
         advice = "The time ran out. Raise --max-time." if run.out_of_time else _ADVICE
+        advice = "Run it again, to the end." if self.interrupted else advice
         checks = [
             Check(
                 "importance weights",

@@ -23,11 +23,14 @@ _MOST_ESCAPES = 0.008  # of the walkers
 
 
 class Adapted(NamedTuple):
+    """A mixture, and its verdict."""
+
     proposal: Mixture
     covers: bool  # whether the walkers found nothing beyond it
 
 
 def adapted(posterior: Posterior, first: Mixture, run: Run) -> Adapted:
+    """Return a mixture that is adapted to the posterior, starting from `first`."""
     size, rng = posterior.size, run.rng(33)
     power = 1 / (1 + 2 / np.sqrt(max(size, 1)))
     fitted = Mixture([replace(g, values=power * (1 + g.values) - 1) for g in first.gaussians], first.shares)
@@ -44,10 +47,10 @@ def adapted(posterior: Posterior, first: Mixture, run: Run) -> Adapted:
         pooled = log_target - np.logaddexp.reduce([each.log_density(latents) for each in proposals], axis=0)
         weights = _flattened(pooled, 20 + 5 * size)
         chosen = rng.choice(len(latents), _WALKERS, p=weights / weights.sum())
-        walkers, heights = _walk(posterior, power, fitted, latents[chosen], log_target[chosen], rng)
-        excess = heights - proposal.log_density(walkers) - np.logaddexp.reduce(pooled) - np.log(turn / len(pooled))
+        walkers, log_targets = _walk(posterior, power, fitted, latents[chosen], log_target[chosen], rng, run)
+        excess = log_targets - proposal.log_density(walkers) - np.logaddexp.reduce(pooled) - np.log(turn / len(pooled))
         if np.mean(excess > _UNCOVERED) <= _MOST_ESCAPES and drawn.efficiency > 0.15:
-            return Adapted(proposal, True)
+            return Adapted(proposal, not run.out_of_time)
         points, counts = (
             np.vstack([latents, walkers]),
             np.append(weights, np.full(_WALKERS, min(weights.sum() / _WALKERS, 1))),
@@ -64,19 +67,25 @@ def _walk(
     power: float,
     mixture: Mixture,
     walkers: np.ndarray,
-    heights: np.ndarray,
+    log_targets: np.ndarray,
     rng: np.random.Generator,
+    run: Run,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Random-walk Metropolis, each walker with the covariance of the part that it starts in."""
     owners = np.argmax(mixture.log_parts(walkers), axis=0)
     roots = np.array([gaussian.apply_root(np.eye(posterior.size)) for gaussian in mixture.gaussians])[owners]
     for _ in range(_WALK):
+        if run.out_of_time:
+            break
         reach = rng.uniform(0.5, 2.5, (len(walkers), 1)) / np.sqrt(max(posterior.size, 1))
         trials = walkers + reach * np.matvec(roots, rng.standard_normal(walkers.shape))
-        trial_heights = power * posterior.log_density(trials)
-        accepted = np.log(rng.random(len(walkers))) < trial_heights - heights
-        walkers, heights = np.where(accepted[:, None], trials, walkers), np.where(accepted, trial_heights, heights)
-    return walkers, heights
+        trial_targets = power * posterior.log_density(trials)
+        accepted = np.log(rng.random(len(walkers))) < trial_targets - log_targets
+        walkers, log_targets = (
+            np.where(accepted[:, None], trials, walkers),
+            np.where(accepted, trial_targets, log_targets),
+        )
+    return walkers, log_targets
 
 
 def _flattened(log_weights: np.ndarray, least_ess: float) -> np.ndarray:

@@ -3,6 +3,7 @@
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import takewhile
 
 import numpy as np
 
@@ -44,7 +45,7 @@ def first_mode(
 def gaussian_at(posterior: Posterior, settings: EngineSettings, run: Run, mode: Mode) -> Gaussian:
     """Return the Laplace approximation that the settings ask for."""
     run.progress("Laplace approximation", None)
-    return laplace(posterior, mode, settings.rank, settings.hessian)
+    return laplace(posterior, mode, settings.rank, settings.hessian, stop=lambda: run.out_of_time)
 
 
 def mode_note(mode: Mode) -> Check:
@@ -229,7 +230,7 @@ class Modes:
                 rough = rough.rough
                 slack += 4 * abs(rough.log_density(known.latent[None])[0] + known.potential)
         descend = partial(find_mode, rough, anneal=True, fit_noise=False, tolerance=0.1, iterations=100)
-        for start in starts:
+        for start in takewhile(lambda _: not self.run.out_of_time, starts):
             self.run.progress("looking for other modes", None)
             with suppress(InferenceError):
                 modes.append(descend(np.append(start, rough.split(known.latent)[1]), stop=lambda: self.run.out_of_time))

@@ -1,6 +1,7 @@
 """Solves with J'J + shift I, where J is the Jacobian of a whitened residual: by factors, or by products alone."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -130,10 +131,12 @@ class MatrixFree(Curvature):
         return step, float(gradient @ step)
 
 
-def leading_eigenpairs(product: Product, size: int, rank: int | None = None) -> tuple[np.ndarray, np.ndarray]:
+def leading_eigenpairs(
+    product: Product, size: int, rank: int | None = None, stop: Callable[[], bool] = lambda: False
+) -> tuple[np.ndarray, np.ndarray]:
     """Return a symmetric operator's eigenvalues, largest in size first, and vectors as rows, by block Lanczos.
 
-    It ends when two blocks' worth of values are negligible beside the prior's 1, or well past `rank`.
+    It ends when two blocks' worth of values are negligible beside the prior's 1, well past `rank`, or once `stop()`.
     """
     rng = np.random.default_rng(0)
     width = min(size, 12)
@@ -150,6 +153,6 @@ def leading_eigenpairs(product: Product, size: int, rank: int | None = None) -> 
         basis[new], block = block, product(block)
         projected[new, :count] = block @ basis[:count].T
         values, rotation = np.linalg.eigh(projected[:count, :count], UPLO="L")
-        if count == most or np.sum(np.abs(values) < _NEGLIGIBLE) >= 2 * width + count // 10:
+        if count == most or stop() or np.sum(np.abs(values) < _NEGLIGIBLE) >= 2 * width + count // 10:
             order = np.argsort(-np.abs(values))[: min(rank or count, np.sum(np.abs(values) > 1e-4))]
             return values[order], rotation.T[order] @ basis[:count]

@@ -1,5 +1,6 @@
 """Gaussians in latent space as the prior plus a low-rank update, and the Laplace approximation in that form."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, Self
 
@@ -71,7 +72,13 @@ class Gaussian:
         return vectors + (vectors @ self.vectors.T * ((1 + self.values) ** power - 1)) @ self.vectors
 
 
-def laplace(posterior: Posterior, mode: Mode, rank: int | None = None, hessian: Hessian = "gauss-newton") -> Gaussian:
+def laplace(
+    posterior: Posterior,
+    mode: Mode,
+    rank: int | None = None,
+    hessian: Hessian = "gauss-newton",
+    stop: Callable[[], bool] = lambda: False,
+) -> Gaussian:
     """The Gaussian at `mode`. Without a `rank`, it keeps every direction that the data inform."""
     if hessian == "bfgs":
         vectors, values = _from_secants(mode)
@@ -86,7 +93,7 @@ def laplace(posterior: Posterior, mode: Mode, rank: int | None = None, hessian: 
             values, vectors = local.dense(noise).spectrum()
         else:
             product = local.hessian(noise, full=hessian == "full")
-            values, vectors = leading_eigenpairs(product, posterior.model.size, rank)
+            values, vectors = leading_eigenpairs(product, posterior.model.size, rank, stop)
         values, vectors = np.maximum(values[:rank], _FLATTEST), vectors[:rank]
         if len(noise):
             root, drift = NoiseFit(local, np.zeros(posterior.size), dense).root_precision(noise)
