@@ -67,9 +67,7 @@ def _against(fitted: Fitted, reference: Posterior, run: Run) -> Check | None:
 
 def _of_signal(fitted: Fitted, run: Run) -> Check | None:
     posterior, draws, _ = fitted
-    landscape = Landscape(posterior, run)
-    residuals = (posterior.predict(draws.thinned(4)) - posterior.noise.observed) / landscape.sd
-    if landscape.doubt(residuals.mean(axis=0)) < 2:
+    if Landscape(posterior, run).doubt_in(posterior.predict(draws.thinned(4)).mean(axis=0)) < 2:
         return None
     detail = "the fit leaves much of the signal to the noise, and this model cannot search the whole prior for a better"
     return Check("other modes", False, detail, "Narrow the priors, or check the model.")

@@ -10,6 +10,7 @@ from functools import cached_property
 
 import numpy as np
 from scipy.linalg import block_diag
+from scipy.spatial import KDTree
 
 from pdeinfer.engines.approximate.importance import Proposal, Weighted
 from pdeinfer.engines.approximate.population import MOST_ADAPTED
@@ -24,7 +25,7 @@ _PROBES = 8  # mirrored pairs, twice as wide as a mode
 _STRAIGHT = 3.0  # the most that the predictions may bend over such a pair, in noise sd
 _WITNESSES, _KERNELS = 200, 600
 _UNCOVERED = 0.02  # a weight, over the sum of all: a hundredth of the mass with such weights would get no draw
-_BANDWIDTHS = 0.6 * 0.5 ** np.arange(6)  # in prior sd
+_BANDWIDTHS = 0.3, 0.6, 1.2, 2.4  # times the distance to a kernel's seventh neighbour
 
 
 @dataclass(eq=False)
@@ -70,29 +71,34 @@ class Ridge:
 
     def proposal(self) -> Mixture | None:
         """Return a kernel density with Gauss-Newton kernels, whose bandwidth best predicts other randomised modes."""
-        with suppress(OutOfTimeError):
+        size = self.posterior.model.size
+        try:
             if not self.is_curved or not len(held_out := self._witnesses[0]):
                 return None
-            latents, hessians, _ = self._randomised(_KERNELS * min(self.posterior.model.size - 1, 3), spread=1.25)
-            size = self.posterior.model.size
-            root = self.modes.gaussians[0].apply_root(np.eye(self.posterior.size)[size:])
-            noise = np.linalg.inv(root @ root.T) - np.eye(len(root))
-            first = self.modes.defensive()
+            latents, hessians, _ = self._randomised(_KERNELS * min(size - 1, 3), widest=2.0)
+        except OutOfTimeError:
+            return None
+        if len(latents) < _WITNESSES / 2:
+            return None
+        root = self.modes.gaussians[0].apply_root(np.eye(self.posterior.size)[size:])
+        noise = np.linalg.inv(root @ root.T) - np.eye(len(root))
+        spacing = KDTree(latents).query(latents, 8)[0][:, -1]  # kernels are longer where they are few
+        spectra = [np.linalg.eigh(block_diag(hessian, noise)) for hessian in hessians]
+        first = self.modes.defensive()
+        shares = np.append(np.full(len(latents), 0.9 / len(latents)), first.shares / 10)
 
-            def kernels(bandwidth: float) -> Mixture:
-                spectra = (np.linalg.eigh(block_diag(each + np.eye(size) / bandwidth**2, noise)) for each in hessians)
-                parts = [HeavyTailed(Gaussian(z, v.T, w)) for z, (w, v) in zip(latents, spectra, strict=True)]
-                return Mixture(
-                    [*parts, *first.parts], np.append(np.full(len(parts), 0.9 / len(parts)), first.shares / 10)
-                )
+        def kernels(bandwidth: float) -> Mixture:
+            parts = [
+                HeavyTailed(Gaussian(latent, vectors.T, values + np.sum(vectors[:size] ** 2, axis=0) / length**2))
+                for latent, (values, vectors), length in zip(latents, spectra, bandwidth * spacing + 1e-3, strict=True)
+            ]
+            return Mixture([*parts, *first.parts], shares)
 
-            if len(latents):
-                return max(map(kernels, _BANDWIDTHS), key=lambda mixture: mixture.log_density(held_out).sum())
-        return None
+        return max(map(kernels, _BANDWIDTHS), key=lambda mixture: mixture.log_density(held_out).sum())
 
     @cached_property
     def _witnesses(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        return self._randomised(_WITNESSES, spread=1.0)
+        return self._randomised(_WITNESSES, widest=1.0)
 
     @cached_property
     def _landscape(self) -> Landscape:
@@ -105,12 +111,13 @@ class Ridge:
                 noise.whiten(self._landscape.predictions(points) - noise.observed, noise.observed, latent)
             )
 
-    def _randomised(self, count: int, spread: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _randomised(self, count: int, widest: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The latents, Hessians and log densities of those that have mass. Half start at a mode, half at their mean."""
         self.run.progress("following a ridge", None)
         posterior, rng = self.posterior, self.run.rng(44, count)
+        spread = rng.uniform(1, widest, (count, 1))
         centres = spread * rng.standard_normal((count, posterior.model.size))
-        targets = spread * rng.standard_normal((count, len(posterior.noise.observed)))
+        targets = rng.standard_normal((count, len(posterior.noise.observed)))
         starts = np.vstack([posterior.split(self.modes.sample(rng, count // 2))[0], centres[count // 2 :]])
         signal = float(np.linalg.norm(np.nan_to_num(self._residuals(centres[:8])), axis=1).min() + 1)
         descents = Descents(self._residuals, starts, np.ones(count), min(signal, 100), centres=centres, targets=targets)
@@ -118,5 +125,5 @@ class Ridge:
         peak = self.modes.gaussians[0].mean
         latents = np.hstack([descents.points, np.tile(posterior.split(peak)[1], (count, 1))])
         log_density = posterior.log_density(latents)
-        kept = log_density > np.max(log_density) - 10 - posterior.model.size
+        kept = log_density > np.max(log_density) - 15 - posterior.model.size
         return latents[kept], descents.hessians[kept], log_density[kept]

@@ -91,6 +91,10 @@ class Landscape:
         ends = np.unique(np.sort(times)[counts[counts > self.size + 1].astype(int)])
         return [times <= end for end in ends if end < times.max()]
 
+    def doubt_in(self, predicted: np.ndarray) -> int:
+        """Return the `doubt` in these predictions."""
+        return self.doubt((predicted - self.posterior.noise.observed) / self.sd)
+
     def doubt(self, residuals: np.ndarray) -> int:
         """Grade a fit: 1 if it is worse than the stated noise or a smooth curve, 2 if it also leaves much signal."""
         norm, rows = np.linalg.norm(residuals), len(residuals)

@@ -110,11 +110,13 @@ class Modes:
         if self._searched or not wanted or posterior.model.traits.near_fit_only:
             return self
         self._searched = True
-        if search := self.run.search or searched(posterior, self.settings, self.run)[1].search:
+        search = self.run.search
+        if not is_scanned(posterior, self.settings):
+            self._restart()
+            self.checks = [search.check] if search and not search.check.passed else self.checks
+        elif search := search or searched(posterior, self.settings, self.run)[1].search:
             self._add_in_turn(search.starts)
             self.checks = [search.check]
-        else:
-            self._restart()
         if self.run.out_of_time:
             self.checks = [TIME_RAN_OUT]
         return self
@@ -176,12 +178,11 @@ class Modes:
             return
         if 0 < (scalars := posterior.unknowns.size) <= MOST_SCANNED:
             held = self.best.latent[scalars : posterior.model.size]
-            others = Scan(Landscape(posterior.rough, self.run, held), effort=0.25).heaviest()[:count]
+            others = Scan(Landscape(posterior.rough, self.run, held), effort=count / 16).heaviest()[:count]
             self._descend_from([np.append(basin.point, held) for basin in others if not self._is_known(basin.point)])
         for batch in range(1, _MOST_BATCHES + 1):
             new = self._descend_from(self._prior_draws(batch - 1))
-            landscape = Landscape(posterior, self.run)
-            doubt = landscape.doubt((self.best.local.linear.value - posterior.noise.observed) / landscape.sd)
+            doubt = Landscape(posterior, self.run).doubt_in(self.best.local.linear.value)
             # A free field that is seen through a nonlinear expression may take any of its roots in each region.
             if branches := traits.cost == Cost.FORMULA and traits.linear:
                 self._search_neighbours()

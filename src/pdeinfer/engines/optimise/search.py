@@ -15,7 +15,9 @@ import numpy as np
 from pdeinfer.engines.execution.run import Run, Search
 from pdeinfer.engines.optimise.landscape import Landscape, OutOfTimeError
 from pdeinfer.engines.optimise.scan import MOST_SCANNED, TIME_RAN_OUT, Scan, prior_points
+from pdeinfer.errors import InferenceError
 from pdeinfer.posterior.checks import Check
+from pdeinfer.posterior.gaussian.mode import find_mode
 from pdeinfer.posterior.posterior import Posterior
 from pdeinfer.posterior.refinement import Refinable, refine
 from pdeinfer.problem.settings import EngineSettings
@@ -28,12 +30,26 @@ _MOST_SCANS = 3
 
 
 def is_scanned(posterior: Posterior, settings: EngineSettings) -> bool:
-    """Return whether the modes are found by a scan, which needs few latents and a model that serves the whole prior."""
+    """Return whether all the model's latents are scanned, which needs them to be few."""
+    return _is_searchable(posterior, settings) and 0 < posterior.model.size <= MOST_SCANNED
+
+
+def _is_searchable(posterior: Posterior, settings: EngineSettings) -> bool:
     traits = posterior.model.traits
     wanted = settings.restarts > 0 and len(posterior.noise.observed) > 0
-    return (
-        wanted and 0 < posterior.model.size <= MOST_SCANNED and not (traits.near_fit_only or traits.overparameterised)
-    )
+    return wanted and not traits.near_fit_only and not traits.overparameterised
+
+
+def _needs_scalars_scanned(posterior: Posterior, settings: EngineSettings, run: Run) -> bool:
+    """Among many latents, only a poor fit calls for a scan of the scalar unknowns before refinement."""
+    model, few = posterior.model, 0 < posterior.unknowns.size <= MOST_SCANNED
+    if not few or not isinstance(model, Refinable) or not _is_searchable(posterior, settings):
+        return False
+    with suppress(InferenceError):
+        mode = find_mode(posterior, fit_noise=False, tolerance=0.1, iterations=30, stop=lambda: run.out_of_time)
+        model.centre_on(posterior.split(mode.latent)[0])
+        return Landscape(posterior, run).doubt_in(mode.local.linear.value) > 1
+    return True
 
 
 def searched(posterior: Posterior, settings: EngineSettings, run: Run) -> tuple[Posterior, Run]:
@@ -41,9 +57,12 @@ def searched(posterior: Posterior, settings: EngineSettings, run: Run) -> tuple[
 
     It may take half of the time that is left, so that a run that is cut short still has draws.
     """
+    held = np.zeros(0)
     if not is_scanned(posterior, settings):
-        return posterior, run
-    first = Landscape(posterior, replace(run, deadline=(time.monotonic() + run.deadline) / 2))
+        if not _needs_scalars_scanned(posterior, settings, run):
+            return posterior, run
+        held = np.zeros(posterior.model.size - posterior.unknowns.size)
+    first = Landscape(posterior, replace(run, deadline=(time.monotonic() + run.deadline) / 2), held)
     scan, check = None, TIME_RAN_OUT
     with suppress(OutOfTimeError):
         if not isinstance(posterior.model, Refinable):
@@ -56,7 +75,8 @@ def searched(posterior: Posterior, settings: EngineSettings, run: Run) -> tuple[
             if check.passed and excess > 2 and scan.doubt > 1:
                 detail = "the fit is poor, and part of the prior needs a finer discretisation than a search can afford"
                 check = Check("other modes", False, detail, "Narrow the priors, or check the model.")
-    return posterior, replace(run, search=Search([basin.point for basin in scan.rivals()] if scan else [], check))
+    starts = [np.append(basin.point, held) for basin in scan.rivals()] if scan else []
+    return posterior, replace(run, search=Search(starts, check))
 
 
 @dataclass(eq=False)
