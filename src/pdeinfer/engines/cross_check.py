@@ -41,9 +41,10 @@ def cross_checked(fitted: Fitted, reference: Callable[[], Posterior], run: Run) 
 
 def _against(fitted: Fitted, reference: Posterior, run: Run) -> Check | None:
     """By the Kolmogorov-Smirnov distance of each unknown, and by the mass that lies where the draws never came."""
-    if not is_scanned(reference, EngineSettings()):
+    defaults = EngineSettings.model_validate({})
+    if not is_scanned(reference, defaults):
         return None
-    found = verified_draws(reference, auto.run, EngineSettings(), run, lambda: run.out_of_time)
+    found = verified_draws(reference, auto.run, defaults, run, lambda: run.out_of_time)
     if run.out_of_time:
         return TIME_RAN_OUT
     if search := [check for check in found.draws.checks if check.name == "other modes" and not check.passed]:
