@@ -3,6 +3,7 @@
 import functools
 import io
 import math
+import warnings
 from collections.abc import Callable
 
 import matplotlib
@@ -32,7 +33,8 @@ class Plot(Figure):
     def svg(self) -> str:
         """Return the figure as SVG, the same text each time."""
         text = io.StringIO()
-        with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "pdeinfer"}):
+        with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "pdeinfer"}), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser's fonts set the text
             self.savefig(text, format="svg", dpi=110, metadata={"Date": None, "Creator": None})
         return text.getvalue()
 

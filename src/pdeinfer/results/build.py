@@ -243,7 +243,9 @@ class _Builder:
         latents = self.draws.latents if len(wanted) == self.shape[1] else self.draws.latents[:, wanted]
         kept, values = in_time(self.posterior, compute, latents, budget)
         if len(kept) < len(wanted):
-            self.notes.append(f"The time allowed fields for {len(kept)} draws a chain; `result.predict` gives more.")
+            self.notes.append(
+                f"The time limit cut the fields to {len(kept) / len(wanted):.1%} of their draws; predict gives more."
+            )
         return found | {output: (wanted[kept], [values.pop(0) for _ in output.components]) for output in asked}
 
     def record(self, checks: list[Check]) -> summary.Record:

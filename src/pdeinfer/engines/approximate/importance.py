@@ -1,5 +1,6 @@
 """The test that lets an approximation earn trust: importance weights against the posterior itself."""
 
+import time
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Protocol
@@ -17,6 +18,7 @@ FEWEST_EFFECTIVE = 30  # draws; fewer say less than the Gaussian does
 _MOST_MISSED = 0.01
 _COMFORTABLE_K = 0.5  # nearer the limit, the estimate is confirmed on more draws
 _PILOT = 256
+_TIMED = 4  # draws
 _FEWEST = 1024  # for a usable Pareto fit
 _LATE_DRAWS = 400  # reported once the time is up, since each may take a solve
 _MOST_NUMBERS = 4e7
@@ -155,8 +157,9 @@ def weigh(
         while len(weighted.latents) < most and not run.out_of_time:
             latents, log_weights = [weighted.latents], [weighted.log_weights]
             for _ in range(len(weighted.latents), min(look, most), batch):
-                latents.append(drawn := proposal.sample(rng, batch))
-                log_weights.append(solving.log_density(drawn) - proposal.log_density(drawn))
+                densities = _log_densities(solving, drawn := proposal.sample(rng, batch), run)
+                latents.append(drawn := drawn[: len(densities)])
+                log_weights.append(densities - proposal.log_density(drawn))
                 if run.out_of_time:
                     break
             weighted = replace(weighted, latents=np.concatenate(latents), log_weights=np.concatenate(log_weights))
@@ -173,6 +176,19 @@ def weigh(
     except KeyboardInterrupt:
         return replace(weighted, interrupted=True)
     return weighted
+
+
+def _log_densities(posterior: Posterior, latents: np.ndarray, run: Run) -> np.ndarray:
+    """Of as many of `latents` as the time allows. Slow solves come in growing pieces, or small ones near the end."""
+    traits, started = posterior.model.traits, time.monotonic()
+    if traits.cost != Cost.SOLVE or (traits.batched and not traits.near_fit_only):
+        return posterior.log_density(latents)
+    found = posterior.log_density(latents[:_TIMED])
+    while len(found) < len(latents) and not run.out_of_time:
+        pace, left = (time.monotonic() - started) / len(found), run.deadline - time.monotonic()
+        count = int(np.clip(left / (8 * pace + 1e-9), _TIMED, 3 * len(found)))
+        found = np.append(found, posterior.log_density(latents[len(found) : len(found) + count]))
+    return found
 
 
 def judged(engine: str, posterior: Posterior, weighted: Weighted, unweighted: Proposal | np.ndarray, run: Run) -> Draws:
