@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from scipy.special import erfc
 from typer.testing import CliRunner
 
 import pdeinfer
@@ -132,3 +133,33 @@ def test_a_question_that_the_model_refuses_costs_no_other():
     assert (then["resolved"], then["mean"]) == (False, None)
     assert now["resolved"]
     assert now["mean"] == pytest.approx(driven(9, 0.8), abs=2 * now["sd"])
+
+
+def test_early_times_and_zeros_in_a_quenched_half_space():
+    """At the earliest time all coarse grids agree on the initial temperature, to far within 0.2% of it."""
+
+    def temperature(x, t, diffusivity):
+        return 293 + 100 * erfc(x / 2 / np.sqrt(diffusivity * t))
+
+    t = np.linspace(0.2, 1, 5)
+    problem = pdeinfer.Problem(
+        fields=["u"],
+        equations="dt(u) = D*lap(u)",
+        initial="u = 293",
+        boundary={"left": "u = 393", "right": "u = 293"},
+        domain={"x": [0, "inf"], "t": [0, 1]},
+        unknowns={"D": "LogNormal(0, 0.7)"},
+        data=[{"table": {"x": 0.5 + 0 * t, "t": t, "value": temperature(0.5, t, 0.8)}, "noise": 0.5}],
+        predict={
+            "skin": {"value": "u", "at": {"x": 1e-4, "t": 1e-8}},
+            "flux": {"value": "-dx(u)", "at": {"x": 0, "t": 1e-4}},
+            "untouched": {"value": "u - 293", "at": {"x": 2, "t": 0.01}},
+        },
+    )
+    result = pdeinfer.infer(problem)
+    draws = result.tree["predictions"].dataset
+    diffusivity = unknown(result, "D", draws)
+    assert result.trusted
+    assert_resolved(draws["skin"], temperature(1e-4, 1e-8, diffusivity))
+    assert_resolved(draws["flux"], 100 / np.sqrt(np.pi * diffusivity * 1e-4))
+    assert abs(draws["untouched"]).max() < 1e-4
