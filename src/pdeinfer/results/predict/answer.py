@@ -104,7 +104,7 @@ class Answer:
             detail = f"{undefined:.1%} of the draws have no finite value, and are left out"
             advice = "Check that it is defined at these places and under these constants."
             yield Check(name, False, detail, advice, "trusted" if undefined > _MOST_UNDEFINED else "note")
-        if self.excess(error).max() > 1:
+        if not self.excess(error).max() <= 1:
             limit = f"over {_OF_SD} of its sd and {_OF_VALUE:.1%} of its value"
             detail = f"its error is still about {amount}, {limit}" if error.max() < np.inf else "its error is unknown"
             advice = "Split `over` at the feature that is hard to resolve." if self.reduction.error else self.advice

@@ -128,7 +128,8 @@ class _Level:
             wary = name in self.stalled and size > _NOISE
             unasked = too_coarse or ahead is None or (size <= _NEGLIGIBLE and not ahead.is_cheap and not wary)
             if unasked or not (ahead and (third := ahead.ahead(name)) and third.model.affordable):
-                yield name, first + np.inf if wary and not too_coarse else _UNCONFIRMED * first, False
+                unknown = not unasked and (wary or (third is None and self.budget.refused))
+                yield name, first + np.inf if unknown else _UNCONFIRMED * first, False
                 continue
             second = ahead._change(name, answer)
             ratio = self._size(answer, second) / max(size, _NOISE)
