@@ -129,8 +129,8 @@ def test_a_coarse_model_with_one_fine_solve_gives_the_exact_posterior(l_shape, t
     assert abs(corrected - fine)[0] < 0.01 * abs(coarse - fine)[0] and corrected[1] == pytest.approx(fine[1], abs=1e-12)
 
     result.save(tmp_path / "out")
-    again = pdeinfer.load_result(tmp_path / "out").predict("u", x=[-0.05], y=[0.05], z=[0.5])
-    np.testing.assert_allclose(again, result.predict("u", x=[-0.05], y=[0.05], z=[0.5]), rtol=1e-8)
+    again = pdeinfer.load_result(tmp_path / "out").predict("u", draws=20)
+    np.testing.assert_allclose(again, result.predict("u", draws=20), rtol=1e-8)
 
 
 @pytest.mark.slow

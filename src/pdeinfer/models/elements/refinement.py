@@ -19,6 +19,7 @@ from pdeinfer.posterior.refinement import Accuracy, Direction, Refinable
 _LEVELS_TO_SOLVE = 5  # refinements that are tried against a solve that fails
 _MOST_LEVELS = 16
 _LEVELS_TO_ADAPT = 3
+_COSTLY = 2e6  # work, from which a question's first step is global: most need no second
 _ROUNDS, _MOST_GROWTH = 16, 16  # of local refinement, in one step of the global one
 _MOST_FUNCTION_LEVELS = 4
 _HIGHEST_ORDER = 6
@@ -33,6 +34,7 @@ class RefinableElements(Elements, Refinable):
     """Elements whose resolution the engines choose."""
 
     accuracy = Accuracy("discretisation", shift=0.1, field=0.01, safety=1.5)  # if a refinement gains a factor of three
+    _questioned = False  # whether it was refined for observables
     _adaptations: Mapping[tuple, Resolution] = {}  # the latest, which serves all directions
 
     @property
@@ -71,6 +73,7 @@ class RefinableElements(Elements, Refinable):
     def finer(self, direction: str, observables: Observables = None) -> "RefinableElements | None":
         resolution = self._adapted(direction, observables) if direction in ("space", "time") else self.resolution
         other = self.at(resolution.finer(direction))
+        other._questioned = observables is not None
         try:
             other.centre_on(None if self.centre is None else other.prior.adopt(self.prior, self.centre))
         except InputError:  # past the limit on a function's coefficients
@@ -109,7 +112,8 @@ class RefinableElements(Elements, Refinable):
         axes = [axis for axis in self.statement.domain.names if ("time" if axis == "t" else "space") in free]
         if (key := (key_of(observables), self._typical.tobytes(), *axes)) not in self._adaptations:
             model = model._focused(early_foci(model, observables)) if "t" in axes else model
-            for _ in range(_ROUNDS if axes else 0):
+            waits = observables is not None and not self._questioned and self.traits.work > _COSTLY
+            for _ in range(_ROUNDS if axes and not waits else 0):
                 following = model._focused(adjoint_foci(model, self._typical, observables, axes))
                 if following is model or following.all_values > _MOST_GROWTH * self.all_values:
                     break
