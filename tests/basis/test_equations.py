@@ -8,6 +8,7 @@ import pytest
 import pdeinfer
 from pdeinfer.models.collocation.equations.solver import UpdatePolicy
 from pdeinfer.posterior.model import Observable
+from pdeinfer.results.summary import are_draws_trusted
 from pdeinfer.symbolic.expression import Field
 
 PI = np.pi
@@ -268,7 +269,7 @@ def test_an_unstable_front_does_not_widen_its_diffusivity(tmp_path):
     """Growth ahead of a front magnifies what the equations miss there."""
     problem = simulated("predator-prey", tmp_path)
     kernel, elements = (pdeinfer.infer(problem, model=model) for model in ("kernel", "elements"))
-    assert kernel.trusted and elements.trusted
+    assert are_draws_trusted(kernel.to_dict()) and elements.trusted
     ours, exact = kernel.summary(), elements.summary()
     np.testing.assert_allclose(ours["sd"], exact["sd"], rtol=0.2)
     assert (abs(ours["mean"] - exact["mean"]) < 0.35 * exact["sd"]).all()
