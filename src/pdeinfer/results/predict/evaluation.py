@@ -17,6 +17,8 @@ type Observe = Callable[[np.ndarray, Sequence[Observable]], list[np.ndarray]]  #
 
 BATCH_VALUES = 8_000_000
 SOLVED_DRAWS = 400  # where each draw costs a solve
+_CACHED_VALUES = 100_000  # a batch without solves is quickest while it stays in the processor's cache
+_FORMULA_DRAWS = 400
 _GROWTH = 6  # of successive batches of draws
 _FIRST_INTERPOLATED = 17  # draws: a surrogate solves fewer
 
@@ -45,6 +47,8 @@ def in_time(
     The batches depend on the clock only once it refuses one.
     """
     chains, count, size = latents.shape
+    if not needs_solves(posterior) and posterior.model.traits.linear:  # a product, which costs less than saving it
+        return np.arange(count), compute(latents.reshape(chains * count, size))
     order = np.argsort(np.argsort(np.arange(count) * (5**0.5 - 1) / 2 % 1))  # any first part of it is evenly spread
     interpolated = any(isinstance(each, Surrogate) for each in layers_of(posterior.model)) and budget.left > 0
     step, done = math.ceil(_FIRST_INTERPOLATED / chains) if interpolated else 1, 0
@@ -74,7 +78,10 @@ def evaluate(
     kinds = zip(observables, dtypes or [float] * len(observables), strict=True)
     values: list[np.ndarray] = [np.empty((len(latents), len(observable.points)), dtype) for observable, dtype in kinds]
     modelled = [index for index, observable in enumerate(observables) if needs_model(observable.expression)]
-    step = max(1, BATCH_VALUES // max(1, sum(len(observable.points) for observable in observables)))
+    width = max(1, sum(len(observable.points) for observable in observables))
+    step = max(1, BATCH_VALUES // width)
+    if not needs_solves(posterior):
+        step = min(step, max(_FORMULA_DRAWS, _CACHED_VALUES // width))
     for start in range(0, len(latents), step):
         batch = np.asarray(latents[start : start + step], float)
         asked = [observables[index] for index in modelled]

@@ -8,6 +8,7 @@ the SHA-256 of the whole file follows HDF5's end-of-file address, where other re
 import hashlib
 import io
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -18,13 +19,14 @@ from pdeinfer.errors import InputError
 _SUPERBLOCK = b"\x89HDF\r\n\x1a\n\x00"  # of version 0, which h5py writes
 _END_ADDRESS = slice(40, 48)
 _BLOCK = 1 << 20
+_CHUNK_VALUES = 1 << 16
 
 
 def write(tree: xr.DataTree, path: Path) -> None:
     """Write `tree` with its checksums. It is made in memory, as HDF5 crashes after a write that fails."""
     encoding = {
         node.path: {
-            name: {"fletcher32": True}
+            name: {"fletcher32": True, "chunksizes": _chunks(variable.shape)}
             for name, variable in node.to_dataset(inherit=False).variables.items()
             if variable.ndim and variable.size and variable.dtype.kind in "biuf"
         }
@@ -32,9 +34,20 @@ def write(tree: xr.DataTree, path: Path) -> None:
     }
     memory = io.BytesIO()
     tree.to_netcdf(memory, engine="h5netcdf", encoding=encoding)
-    with path.open("wb") as file:
+    with path.open("wb") as file, ThreadPoolExecutor(1) as thread:
+        total = thread.submit(hashlib.sha256, memory.getbuffer())
         file.write(memory.getbuffer())
-        file.write(hashlib.sha256(memory.getbuffer()).digest())
+        file.write(total.result().digest())
+
+
+def _chunks(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Runs of whole rows, which HDF5 copies far faster than the tiles that it would choose."""
+    sizes, room = [], _CHUNK_VALUES
+    for length in reversed(shape):
+        pieces = -(-length // max(room, 1))
+        sizes.append(-(-length // pieces))
+        room //= length
+    return tuple(reversed(sizes))
 
 
 def verify(path: Path) -> bool:
