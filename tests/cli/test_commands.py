@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -221,7 +222,8 @@ def test_a_stopped_process_goes_on_to_the_same_result(file, tmp_path, stop, stat
     problem.write_text(PROBLEM + '[engine]\nkind = "pcn"\ncheckpoint_every = 0\n')
     arguments = "run", problem, "--data-dir", file.parent, "--out", out
     process = start(*arguments, *more)
-    while not (out / "pdeinfer.checkpoint").exists():
+    # The chains' file is an archive. That of the workers' solves comes earlier.
+    while not any(zipfile.is_zipfile(path) for path in out.glob("*.checkpoint*") if path.suffix != ".partial"):
         assert process.poll() is None
         time.sleep(0.01)
     process.send_signal(stop)
@@ -233,4 +235,4 @@ def test_a_stopped_process_goes_on_to_the_same_result(file, tmp_path, stop, stat
     resumed, unbroken = pdeinfer.load_result(out), pdeinfer.infer(pdeinfer.load(problem, file.parent))
     assert resumed.to_dict()["engine_details"]["resumed_after"]
     assert resumed.to_dict()["unknowns"] == unbroken.to_dict()["unknowns"]
-    assert not (out / "pdeinfer.checkpoint").exists()
+    assert not list(out.glob("pdeinfer.checkpoint*"))

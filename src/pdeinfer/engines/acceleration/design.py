@@ -51,7 +51,7 @@ class Design:
             errors = self.add(ranks.agreed(self._randomised_modes(rounds := rounds + 1)))
             self.first_errors = errors if rounds == 1 else self.first_errors
             error = spread(errors)
-        error = np.inf  # the randomised modes are not quite the posterior's draws
+        error, latest = np.inf, np.zeros(0)  # the randomised modes are not quite the posterior's draws
         while error > _GOOD and self._may_go_on():
             draws = sample(self.emulated)
             if draws.interrupted:
@@ -59,7 +59,10 @@ class Design:
             latents = self.run.rng(43, rounds := rounds + 1).permutation(np.unique(draws.thinned(_CANDIDATES), axis=0))
             typical, others = np.split(latents, [min(2 * ROUND, len(latents))])
             disputed = self._disputed(others)
-            if (error := spread(self.add(typical))) > _GOOD:
+            earlier, latest = latest, self.add(typical)
+            # One round may be lucky, so it is enough only if it is far better than it need be.
+            error = min(spread(np.append(earlier, latest)) if len(earlier) else np.inf, 4 * spread(latest))
+            if error > _GOOD:
                 self.add(disputed)
 
     def _disputed(self, latents: np.ndarray) -> np.ndarray:

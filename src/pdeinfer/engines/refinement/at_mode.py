@@ -192,13 +192,13 @@ class AtMode:
 
     def coarse_model(self) -> ForwardModel | None:
         """Return the cheapest model that is roughly right, if it is worth having beside the one that was chosen."""
-        rough, traits = self.rough, self.fit.model.traits
-        if rough is None or traits.work <= TRIVIAL or not len(self.fit.posterior.noise.observed):
+        rough = self.rough
+        if rough is None or self.fit.finest.traits.work <= TRIVIAL or not len(self.fit.posterior.noise.observed):
             return None
         if rough.traits.work > CHEAP and (coarser := rough.coarser()) and self.fit.error(coarser).field < _ROUGH:
             rough = coarser
         rough.centre_on(self.fit.centre)
-        return None if rough is self.fit.model else rough
+        return None if rough is self.fit.posterior.model else rough
 
     def check(self, at_draws: Error) -> Check:
         """Return the verdict on the discretisation, by the larger of its errors at the mode and at the draws."""
