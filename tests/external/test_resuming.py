@@ -256,6 +256,6 @@ def test_batches_of_any_model_are_kept_when_the_executor_closes(line, tmp_path):
         pdeinfer.infer(problem, executor=executor, checkpoint=tmp_path / "state")
     with Closing(10**6, cancels=True) as again, Closing(10**6, cancels=True) as afresh:
         resumed = pdeinfer.infer(problem, executor=again, checkpoint=tmp_path / "state")
-        whole = pdeinfer.infer(problem, executor=afresh)
+        whole = pdeinfer.infer(problem, executor=afresh, checkpoint=tmp_path / "other")  # which spares repeats too
     assert again.lasts - afresh.lasts == 40
     assert resumed.to_dict()["unknowns"] == whole.to_dict()["unknowns"]
