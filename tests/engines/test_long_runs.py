@@ -183,7 +183,10 @@ REAL = [
 
 def assert_same_result(result, unbroken):
     assert result.trusted
-    assert result.tree["posterior"].to_dataset().identical(unbroken.tree["posterior"].to_dataset())
+    for name, expected in unbroken.tree["posterior"].data_vars.items():
+        # Fields are solved in other batches, which can move the last bit of their single precision.
+        ulps = int(expected.dtype == np.float32)
+        np.testing.assert_array_max_ulp(result.tree["posterior"][name].values, expected.values, ulps)
 
 
 @pytest.mark.parametrize("problem", REAL)
