@@ -136,3 +136,13 @@ def test_a_steep_front_of_nonlinear_diffusion(solved):
 def test_the_laplacian_can_be_read_on_the_axis(solved):
     case = solved(domain={"r": [0, 1]}, equations=["lap(u) = exp(r^2)"], boundary={"outer": "u = 0"})
     assert case.values("lap(u)", [0, 0.5]) == pytest.approx(np.exp([0, 0.25]), rel=2e-3)
+
+
+@pytest.mark.parametrize("w", [1e-5, 0.02, 3.0])
+def test_an_oscillator_of_any_frequency_needs_no_pivoting(solved, monkeypatch, w):
+    from pdeinfer.linalg.banded import Banded
+
+    monkeypatch.setattr(Banded, "_pivoted", None)  # which is a thousand times slower
+    keys = {"equations": [f"dt(dt(u)) = -{w}^2*u"], "initial": ["u = 0", "dt(u) = 1"], "domain": {"t": [0, 5]}}
+    times = np.array([0.7, 2.0, 4.5])
+    assert solved(**keys).values("u", times) == pytest.approx(np.sin(w * times) / w, abs=1e-3)

@@ -109,6 +109,10 @@ def weak_form(statement: Statement) -> Form:
         if all(in_space(leaf) for leaf in symbols if leaf.name == name):
             raise Unsupported(f"the equations and conditions fix {name} only up to a constant")
     rates = {Field(rate_of(name)): subtract(Field(name, ("t",)), Field(rate_of(name))) for name in waves}
+    if statement.domain.names == ("t",):  # with no flux on the diagonal, the time derivatives must be the pivots
+        for name in waves:
+            own, rate = Field(name), Field(rate_of(name))
+            rates |= {own: rates[rate], rate: terms[0].integrands[own]}
     terms[0] = WeakTerm({**terms[0].integrands, **rates})
     evolving = [name for name in laws if any(leaf.name == name and "t" in leaf.axes for leaf in symbols)]
     initial, statement = initial_condition_of(statement, [*evolving, *map(rate_of, waves)])
