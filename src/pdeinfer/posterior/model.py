@@ -27,6 +27,7 @@ type Product = Callable[[np.ndarray], np.ndarray]  # a linear map that takes and
 type Constants = Mapping[str, float] | None  # in place of the stated ones
 type Observables = Sequence[Observable] | None  # None stands for the rows of all fitted tables
 
+FEW_DRAWS = 16  # a call with no more is solved tightly, and never interpolated in a result
 _DIFFERENCE_STEP = 1e-3  # long enough to ignore a solver's tolerance
 
 

@@ -24,6 +24,11 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
 _SPECIAL = frozenset({"erf", "erfc", "exp1"})
 
 
+def special(xp: Any) -> Any:
+    """Return the special functions that go with NumPy or jax.numpy."""
+    return importlib.import_module("scipy.special" if xp is np else "jax.scipy.special")
+
+
 def apply(name: str, arguments: Sequence[Any], xp: Any = np) -> Any:
     """Call the function `name` on arrays. Python numbers stay Python numbers, which never widen an array's type."""
     if name == "delta":
@@ -38,7 +43,7 @@ def apply(name: str, arguments: Sequence[Any], xp: Any = np) -> Any:
 
 def _function(name: str, xp: Any) -> Callable[..., Any]:
     if name in _SPECIAL:
-        return getattr(importlib.import_module("scipy.special" if xp is np else "jax.scipy.special"), name)
+        return getattr(special(xp), name)
     return _OPERATORS.get(name) or getattr(xp, name)
 
 

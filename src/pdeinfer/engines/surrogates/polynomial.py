@@ -15,7 +15,7 @@ import numpy as np
 from scipy import linalg
 
 from pdeinfer.engines.surrogates.surrogate import Surrogate
-from pdeinfer.posterior.model import Constants, Linearization, Observables, Traits, key_of
+from pdeinfer.posterior.model import FEW_DRAWS, Constants, Linearization, Observables, Traits, key_of
 from pdeinfer.symbolic.calculus import leaves
 from pdeinfer.symbolic.expression import Field
 
@@ -23,7 +23,6 @@ type Solve = Callable[[np.ndarray], np.ndarray]  # (count, latent) -> (count, va
 
 MOST_LATENTS = 8
 RADIUS = 6.0  # of the region, in posterior sd
-_TIGHT_BATCH = 16  # a model may solve more draws at once to a looser tolerance
 _STEP = 1e-4  # of the region's radius, for a polynomial's derivatives
 _MOST_NODES, _HIGHEST_DEGREE = 220, 10
 _TOLERANCE = 2e-3  # of a value's spread over the nodes, at the degree below the one that is used
@@ -117,7 +116,7 @@ class Polynomial(Surrogate):
 
     region: Region
     groups: Sequence[int]  # the lengths of the fitted tables
-    solved_draws: int = _TIGHT_BATCH  # a call with no more draws is solved even within the region
+    solved_draws: int = FEW_DRAWS  # a call with no more draws is solved even within the region
 
     def regress(self, observables: Observables, constants: Constants) -> Interpolant | None:
         if observables is not None and not any(
@@ -127,8 +126,8 @@ class Polynomial(Surrogate):
         model = self.model.with_constants(constants)
 
         def solve(latents: np.ndarray) -> np.ndarray:
-            batches = range(0, len(latents), _TIGHT_BATCH)
-            return np.vstack([model.observe(latents[at : at + _TIGHT_BATCH], observables) for at in batches])
+            batches = range(0, len(latents), FEW_DRAWS)
+            return np.vstack([model.observe(latents[at : at + FEW_DRAWS], observables) for at in batches])
 
         return Interpolant.of(
             solve,

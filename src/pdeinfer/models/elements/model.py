@@ -26,6 +26,7 @@ from pdeinfer.models.elements.solvers.system import DiscreteEquations, Observati
 from pdeinfer.models.elements.solvers.tape import can_march
 from pdeinfer.posterior.checks import Check
 from pdeinfer.posterior.model import (
+    FEW_DRAWS,
     Constants,
     ForwardModel,
     Linearization,
@@ -41,7 +42,6 @@ from pdeinfer.problem.settings.elements import ElementsSettings
 
 MOST_DOFS = (100, 200_000, 1_500_000, 300_000)  # of one block, by the number of space axes
 MOST_VALUES = 100_000_000  # nodal values of all blocks over all stages
-_FEW_DRAWS = 16  # up to so many are solved tightly
 _TIGHT, _LOOSE = 1e-10, 1e-6  # Newton's tolerance for a few draws, as in an optimiser, and for a sample
 _CHEAP_JACOBIAN, _FEW_COLUMNS = 2e7, 128  # solves in blocks cost a fraction of those of conjugate gradients
 _KEPT_OBSERVATIONS, _KEPT_TRAJECTORIES, _KEPT_VALUES = 16, 256, 3e7
@@ -237,7 +237,7 @@ class Elements(ForwardModel):
         if constants:
             return self.with_constants(constants).observe(latents, observables)
         observations = self.observations(observables)
-        tolerance = _TIGHT if len(latents) <= _FEW_DRAWS else _LOOSE
+        tolerance = _TIGHT if len(latents) <= FEW_DRAWS else _LOOSE
         count = sum(observation.count for observation in observations)
         systems = _systems(observations)
 

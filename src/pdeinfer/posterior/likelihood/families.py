@@ -10,10 +10,10 @@ import numpy as np
 
 from pdeinfer.posterior.likelihood.kalman import SeriesFactor
 from pdeinfer.posterior.model import Array
-from pdeinfer.posterior.prior.transforms import special
 from pdeinfer.posterior.pytree import PyTree
 from pdeinfer.problem.series import ordered
 from pdeinfer.problem.statement import Table
+from pdeinfer.symbolic.algebra import special
 
 type Values = Mapping[str, Array]  # under the names in `Errors`; "sd" may hold one value for each row
 

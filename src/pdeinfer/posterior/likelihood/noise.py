@@ -10,10 +10,11 @@ from jax.tree import static
 from pdeinfer.errors import InputError
 from pdeinfer.posterior.likelihood.families import HALF_LOG_TAU, Independent, Sandwich, Values, likelihood_of
 from pdeinfer.posterior.model import Array
-from pdeinfer.posterior.prior.transforms import Transform, namespace, special
+from pdeinfer.posterior.prior.transforms import Transform, namespace
 from pdeinfer.posterior.pytree import PyTree
 from pdeinfer.problem.noise import noise_unknowns, parameters_of
 from pdeinfer.problem.statement import Distribution, Statement, Table
+from pdeinfer.symbolic.algebra import special
 
 type Links = tuple[tuple[str, int], ...]  # a parameter's name in `Errors`, and the latent that gives its value
 

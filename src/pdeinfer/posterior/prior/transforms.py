@@ -1,6 +1,5 @@
 """Monotone maps from a standard normal score to a value with a stated prior."""
 
-import importlib
 import math
 from typing import Any
 
@@ -11,7 +10,7 @@ from jax.tree import static
 
 from pdeinfer.posterior.pytree import PyTree
 from pdeinfer.problem.statement import Distribution
-from pdeinfer.symbolic.algebra import Array
+from pdeinfer.symbolic.algebra import Array, special
 
 _SCORES = np.linspace(-8, 8, 513)
 _STEP = float(_SCORES[1] - _SCORES[0])
@@ -25,11 +24,6 @@ _LINK_DERIVATIVES = {
 def namespace(*arrays: Any) -> Any:
     """jax.numpy if any array or tracer in these pytrees is JAX's, else NumPy, which compiles nothing."""
     return jnp if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(arrays)) else np
-
-
-def special(xp: Any) -> Any:
-    """Return the special functions that go with NumPy or jax.numpy."""
-    return importlib.import_module("scipy.special" if xp is np else "jax.scipy.special")
 
 
 class Transform(PyTree):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from pdeinfer.engines.surrogates.surrogate import Surrogate
-from pdeinfer.posterior.model import Cost, ForwardModel, Observable, Wrapper
+from pdeinfer.posterior.model import FEW_DRAWS, Cost, ForwardModel, Observable, Wrapper
 from pdeinfer.posterior.posterior import Posterior
 from pdeinfer.results.budget import Budget
 from pdeinfer.symbolic import calculus
@@ -20,7 +20,6 @@ SOLVED_DRAWS = 400  # where each draw costs a solve
 _CACHED_VALUES = 100_000  # a batch without solves is quickest while it stays in the processor's cache
 _FORMULA_DRAWS = 400
 _GROWTH = 6  # of successive batches of draws
-_FIRST_INTERPOLATED = 17  # draws: a surrogate solves fewer
 
 
 def needs_solves(posterior: Posterior) -> bool:
@@ -51,7 +50,7 @@ def in_time(
         return np.arange(count), compute(latents.reshape(chains * count, size))
     order = np.argsort(np.argsort(np.arange(count) * (5**0.5 - 1) / 2 % 1))  # any first part of it is evenly spread
     interpolated = any(isinstance(each, Surrogate) for each in layers_of(posterior.model)) and budget.left > 0
-    step, done = math.ceil(_FIRST_INTERPOLATED / chains) if interpolated else 1, 0
+    step, done = math.ceil((FEW_DRAWS + 1) / chains) if interpolated else 1, 0
     found: list[np.ndarray] = []
     while len(batch := np.sort(order[done : done + step])):
         started = time.monotonic()
