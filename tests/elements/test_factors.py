@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from hypothesis import given, settings, strategies as st
+from scipy.sparse import coo_array
 
 from pdeinfer.linalg.banded import Banded
 from pdeinfer.linalg.dissection import dissect
@@ -21,8 +22,9 @@ from pdeinfer.problem.statement import Axis
     lanes=st.sampled_from([1, 8]),
     transposed=st.booleans(),
     banded=st.booleans(),
+    symmetric=st.booleans(),
 )
-def test_a_sweep_solves_the_system_of_all_stages(shape, order, periodic, lanes, transposed, banded):
+def test_a_sweep_solves_the_system_of_all_stages(shape, order, periodic, lanes, transposed, banded, symmetric):
     axes = [Axis(name, 0, 1, periodic) for name in "xyz"[: len(shape)]]
     box = BoxSpace(axes, [np.linspace(0, 1, count + 1) for count in shape], 1 if len(shape) == 3 else order)
     storage = Banded(box.nodes) if banded else Multifrontal(box.nodes, box.places)
@@ -30,6 +32,7 @@ def test_a_sweep_solves_the_system_of_all_stages(shape, order, periodic, lanes, 
     rows, columns = (each.ravel() for each in np.broadcast_arrays(box.nodes[:, None], box.nodes[..., None]))
     dense, stored = np.zeros((2, box.size, box.size)), np.zeros((2, storage.size, 1, 1))
     dense[:, rows, columns] = rng.uniform(-1, 1, (2, len(rows))) + 30 * (rows == columns)
+    dense += symmetric * dense.swapaxes(1, 2)
     stored[:, storage.positions(rows, columns), 0, 0] = dense[:, rows, columns]
     right = rng.standard_normal((timeline.size, box.size, lanes))
 
@@ -40,6 +43,19 @@ def test_a_sweep_solves_the_system_of_all_stages(shape, order, periodic, lanes, 
     if transposed:
         stiffness, mass, rates = stiffness.T, mass.T, rates.T
     assert stiffness @ solution + mass @ np.tensordot(rates, solution, 1) == pytest.approx(right, abs=1e-9)
+
+
+@pytest.mark.parametrize("asymmetry", [0, 1e-9])
+@pytest.mark.parametrize("columns", [1, 3, 8])
+def test_wide_fronts_are_factored_by_half_only_if_they_are_symmetric(asymmetry, columns):
+    box = BoxSpace([Axis(name, 0, 1) for name in "xyz"], [np.linspace(0, 1, 8)] * 3, 2)
+    storage, rng = Multifrontal(box.nodes, box.places), np.random.default_rng(0)
+    rows, others = storage.pattern.tocoo().coords
+    values = np.cos(rows + others) + 60.0 * (rows == others) * (-1) ** rows + asymmetry * rng.random(len(rows))
+    right = rng.standard_normal((box.size, columns))
+    solution = storage.factor_unchecked(values)(right[None].copy())[0]
+    assert storage.widest > 300
+    assert coo_array((values, (rows, others))) @ solution == pytest.approx(right, abs=1e-12)
 
 
 def test_the_compiled_march_agrees_with_numpy_on_every_operation(solved, monkeypatch):

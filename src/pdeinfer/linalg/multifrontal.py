@@ -2,6 +2,7 @@
 
 A front is eliminated in panels. With the front [[A, B], [C, D]] and a panel's pivots in A, the panel keeps the columns
 G = [A^-1; -C A^-1] and the rows X = A^-1 B, and passes D - C X on. A solve takes one product with each.
+Of a symmetric matrix only the upper half of each front is formed, and -X' stands for the lower part of G.
 
 Small fronts are too small for BLAS. So `LANES` such matrices can be factored side by side: the kernels take arrays
 (1, entries) of numbers, or (1, entries, LANES) of vectors.
@@ -20,6 +21,8 @@ from pdeinfer.linalg.storage import TOLERANCE, Solver, Storage, probe_load
 
 _u = np.uint64
 _NARROW, _WIDE, _LARGE_FRONT = 16, 48, 300  # pivots in a panel; the size of a front from which panels are wide
+_STRIP = 64  # rows of a symmetric front that one product updates
+_ASYMMETRY = 1e-13  # of a row, which is taken for rounding
 _MOST_ABREAST = 1e6  # entries of the factors of matrices that go side by side
 
 binding.add_symbol("pdeinfer_dgemm", get_cython_function_address("scipy.linalg.cython_blas", "dgemm"))
@@ -40,10 +43,11 @@ class Multifrontal(Storage):
         front = np.repeat(np.arange(len(sizes)), counts)
         done = (np.arange(len(front)) - (np.cumsum(counts) - counts)[front]) * widths[front]
         pivots, rows = np.minimum(widths[front], tree.pivots[front] - done), sizes[front] - done
-        entries = pivots * (2 * rows - pivots)
+        entries = pivots * (2 * rows - pivots), pivots * rows  # in general, and if symmetric
         # For each panel: its place among the members, its pivots, its rows, and its place in the factors.
-        self.panels = np.column_stack([tree.starts[front] + done, pivots, rows, np.cumsum(entries) - entries])
-        self.factor_entries, self.widest = int(entries.sum()), int(sizes.max())
+        self.panels = [np.column_stack([tree.starts[front] + done, pivots, rows, np.cumsum(e) - e]) for e in entries]
+        self.factor_entries, self.symmetric_entries = (int(each.sum()) for each in entries)
+        self.widest = int(sizes.max())
         self.abreast = self.factor_entries <= _MOST_ABREAST
         waiting, self.deepest = [0], 0
         for passed, children in zip((sizes - tree.pivots).tolist(), tree.children.tolist(), strict=True):
@@ -83,11 +87,12 @@ class Multifrontal(Storage):
     def factor_unchecked(self, values: np.ndarray) -> Solver:
         """A solver that never pivots, for a preconditioner, whose user checks the residual."""
         values = self._flat(values)
-        sizes = self.factor_entries + 1, self.widest**2 + self.deepest
+        symmetric = values.ndim == 2 and _is_symmetric(values[0], self.entries[0], self.entries[2])
+        sizes = (self.symmetric_entries if symmetric else self.factor_entries) + 1, self.widest**2 + self.deepest
         factors, work = (aligned(1, size, *values.shape[2:]) for size in sizes)
         places, stacked = np.full(len(self.probe), -1), np.empty(len(self.tree.pivots), int)
         scratch = work, places, stacked, np.empty(self.widest, int), _ARGUMENTS.copy(), aligned(2, _WIDE, _WIDE)
-        _factor(factors, values, self.entries, tuple(self.tree), self.panels, scratch)
+        _factor(factors, values, self.entries, tuple(self.tree), panels := self.panels[symmetric], symmetric, scratch)
 
         def solve(right: np.ndarray, transposed: bool = False) -> np.ndarray:
             right = np.ascontiguousarray(right, float)
@@ -95,7 +100,7 @@ class Multifrontal(Storage):
             columns = right.shape[-1] // (LANES if vector else 1)
             flat, work = right[0].reshape(1, -1, *vector), aligned(1, 2 * self.widest * columns, *vector)
             count = columns if right.shape[-1] > 1 else None  # which compiles a kernel for one column
-            _solve(flat, count, factors, self.tree.members, self.panels, work, transposed, _ARGUMENTS.copy())
+            _solve(flat, count, factors, self.tree.members, panels, work, transposed, symmetric, _ARGUMENTS.copy())
             return right
 
         return solve
@@ -157,7 +162,18 @@ def _squared_error(values, rows, columns, x, right, squares):  # type: ignore[no
 
 
 @_compiled
-def _factor(factors, values, pattern, tree, panels, scratch):  # type: ignore[no-untyped-def]
+def _is_symmetric(values, rows, mirror):  # type: ignore[no-untyped-def]
+    for i in range(len(rows) - 1):
+        apart = size = 0.0
+        for k in range(_u(rows[i]), _u(rows[i + 1])):
+            apart, size = apart + abs(values[k] - values[_u(mirror[k])]), size + abs(values[k])
+        if not apart <= _ASYMMETRY * size:
+            return False
+    return True
+
+
+@_compiled
+def _factor(factors, values, pattern, tree, panels, symmetric, scratch):  # type: ignore[no-untyped-def]
     """`work` holds the front, then a stack of what fronts have passed on. `places` is -1 outside the current front."""
     members, starts, pivots, children = tree
     work, places, stacked, into, room, block = scratch
@@ -166,12 +182,12 @@ def _factor(factors, values, pattern, tree, panels, scratch):  # type: ignore[no
         first, size, own = starts[front], starts[front + 1] - starts[front], pivots[front]
         for i in range(size):
             places[members[first + i]] = i
-        _fill(work, size, members[first : first + own], places, values, pattern)
+        _fill(work, size, members[first : first + own], places, values, pattern, symmetric)
         for _ in range(children[front]):
             depth -= 1
             passed = members[starts[stacked[depth]] + pivots[stacked[depth]] : starts[stacked[depth] + 1]]
             top -= len(passed) ** 2
-            _absorb(work, size, top, passed, places, into)
+            _absorb(work, size, top, passed, places, into, symmetric)
         for i in range(size):
             places[members[first + i]] = -1
         while panel < len(panels) and panels[panel, 0] < first + own:
@@ -180,10 +196,10 @@ def _factor(factors, values, pattern, tree, panels, scratch):  # type: ignore[no
             if factors.ndim == 3:
                 _eliminate_abreast(factors, offset, work, corner, size, width, rows)
             else:
-                _eliminate(factors[0], offset, work[0], corner, size, width, rows, room, block)
+                _eliminate(factors[0], offset, work[0], corner, size, width, rows, symmetric, room, block)
             panel += 1
         for i in range(own, size):
-            for j in range(_u(size - own)):
+            for j in range(_u((i - own) * symmetric), _u(size - own)):
                 store(work, 0, _u(top) + j, 0, load(work, 0, _u(i * size + own) + j, 0))
             top += size - own
         stacked[depth] = front
@@ -191,7 +207,7 @@ def _factor(factors, values, pattern, tree, panels, scratch):  # type: ignore[no
 
 
 @_compiled
-def _fill(front, size, eliminated, places, values, pattern):  # type: ignore[no-untyped-def]
+def _fill(front, size, eliminated, places, values, pattern, symmetric):  # type: ignore[no-untyped-def]
     """Start a front with the matrix's entries in the rows and columns that it eliminates."""
     rows, columns, mirror = pattern
     for i in range(_u(size * size)):
@@ -201,29 +217,30 @@ def _fill(front, size, eliminated, places, values, pattern):  # type: ignore[no-
             j = places[_u(columns[k])]
             if j >= i:
                 store(front, 0, i * size + j, 0, load(values, 0, k, 0))
-                store(front, 0, j * size + i, 0, load(values, 0, mirror[k], 0))
+                if not symmetric:
+                    store(front, 0, j * size + i, 0, load(values, 0, mirror[k], 0))
 
 
 @_compiled
-def _absorb(work, size, top, passed, places, into):  # type: ignore[no-untyped-def]
-    """Add to the front what a child has left on the stack."""
+def _absorb(work, size, top, passed, places, into, symmetric):  # type: ignore[no-untyped-def]
+    """Add to the front what a child has left on the stack. All fronts list their members in one order."""
     for i in range(len(passed)):
         into[i] = places[passed[i]]
     for i in range(len(passed)):
         row, source = _u(into[i] * size), _u(top + i * len(passed))
-        for j in range(_u(len(passed))):
+        for j in range(_u(i * symmetric), _u(len(passed))):
             at = row + _u(into[j])
             store(work, 0, at, 0, load(work, 0, at, 0) + load(work, 0, source + j, 0))
 
 
 @_compiled
-def _eliminate(factors, offset, front, corner, size, width, rows, room, block):  # type: ignore[no-untyped-def]
+def _eliminate(factors, offset, front, corner, size, width, rows, symmetric, room, block):  # type: ignore[no-untyped-def]
     """One panel: Gauss-Jordan on its pivots, then three products."""
     span, rest, vectors = _u(width), rows - width, (width + LANES - 1) // LANES
     for i in range(span):
         store(block, 0, i, LANES * (vectors - 1), 0.0)
         for j in range(span):
-            block[0, i, j] = front[_u(corner) + i * _u(size) + j]
+            block[0, i, j] = front[_u(corner) + (j * _u(size) + i if symmetric and j < i else i * _u(size) + j)]
     for k in range(span):
         inverse = 1.0 / block[0, k, k]
         for i in range(span):
@@ -239,7 +256,13 @@ def _eliminate(factors, offset, front, corner, size, width, rows, room, block): 
             factors[_u(offset) + i * span + j] = block[0, i, j]
     a, g, x = _at(factors, offset), _at(factors, offset + width * width), _at(factors, offset + rows * width)
     b, c, d = _at(front, corner + width), _at(front, corner + width * size), _at(front, corner + width * (size + 1))
-    _multiply(room, width, rest, width, 1, False, a, width, b, size, 0, x, rest)
+    _multiply(room, width, rest, width, 1, False, a, width, b, size, 0, g if symmetric else x, rest)
+    if symmetric:
+        for row in range(0, rest, _STRIP):
+            b, x = _at(front, corner + width + row), _at(factors, offset + width * width + row)
+            d = _at(front, corner + (width + row) * (size + 1))
+            _multiply(room, min(_STRIP, rest - row), rest - row, width, -1, True, b, size, x, rest, 1, d, size)
+        return
     _multiply(room, rest, width, width, -1, False, c, size, a, width, 0, g, width)
     _multiply(room, rest, rest, width, -1, False, c, size, x, rest, 1, d, size)
 
@@ -292,14 +315,21 @@ def _add_product(work, target, rows, inner, sign, transposed, factors, offset, s
 
 
 @_compiled
-def _solve(right, columns, factors, members, panels, work, transposed, room):  # type: ignore[no-untyped-def]
-    """The transposed solve takes the same steps with the roles of G and X exchanged."""
+def _solve(right, columns, factors, members, panels, work, transposed, symmetric, room):  # type: ignore[no-untyped-def]
+    """The transposed solve takes the same steps with the roles of G and X exchanged.
+
+    A symmetric one goes forth as that does and back as the plain one, and applies the A^-1 in between.
+    """
     lanes = 1 if columns is None else columns
     spare, numbers, matrix = work.shape[1] // lanes // 2, work.reshape(-1), factors.reshape(-1)
-    for step in range(2 * len(panels)):
-        back = step >= len(panels)
-        panel = 2 * len(panels) - 1 - step if back else step
+    forth = len(panels) << symmetric
+    for step in range(forth + len(panels)):
+        back = step >= forth
+        panel = forth + len(panels) - 1 - step if back else step >> symmetric
         first, width, rows, offset = panels[panel, 0], panels[panel, 1], panels[panel, 2], panels[panel, 3]
+        if symmetric:
+            transposed = not back and step % 2 == 0
+            rows = rows if back or transposed else width
         for i in range(rows):
             for lane in range(lanes):
                 store(work, 0, i * lanes + lane, 0, load(right, 0, members[_u(first + i)] * lanes + lane, 0))
@@ -309,7 +339,7 @@ def _solve(right, columns, factors, members, panels, work, transposed, room):  #
                 store(work, 0, spare * lanes + k, 0, load(work, 0, k, 0))
                 store(work, 0, k, 0, 0.0)
         else:
-            offset, sign = offset + rows * width, -1
+            offset, sign = offset + (width if symmetric else rows) * width, -1
             target, height, source, inner = (0, width, width, rows - width) if back else (width, rows - width, 0, width)
         if work.ndim == 3:
             shape, strides, b, c = (height, lanes, inner), (1, height) if transposed else (inner, 1), source, target

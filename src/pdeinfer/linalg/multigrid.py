@@ -61,7 +61,7 @@ class Multigrid(Storage):
     def _factoring(self) -> float:
         if self.direct is None:
             return np.inf
-        _, pivots, rows, _ = self.direct.panels.T
+        _, pivots, rows, _ = self.direct.panels[0].T
         return float(_OPERATION * 2 * pivots @ rows.astype(float) ** 2)
 
     def factor(self, values: np.ndarray) -> Solver:

@@ -21,7 +21,8 @@ def inverse_mass(operator: Operator) -> np.ndarray:
     """The inverses of the cells' pressure mass matrices, weighted by 1 / viscosity, in the operator's units."""
     fluidity = operator.stiffness / operator.area**2 / operator.tangent.viscosity
     floor = 1e-12 * fluidity.max(axis=1, keepdims=True)  # keeps the matrices regular
-    return np.linalg.inv(operator.space.pressure_mass(fluidity + floor))
+    inverses = np.linalg.inv(operator.space.pressure_mass(fluidity + floor))
+    return (inverses + inverses.swapaxes(1, 2)) / 2  # so that factors find their matrix symmetric
 
 
 class WeightedMass:
