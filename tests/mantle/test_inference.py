@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,9 @@ import pytest
 from scipy.interpolate import RectBivariateSpline
 
 import pdeinfer
+from pdeinfer.engines.execution.run import Run
+from pdeinfer.engines.refinement.at_mode import fitted
+from pdeinfer.linalg import threads
 from pdeinfer.mantle import MantleModel
 from pdeinfer.models.mantle.flow import MantleFlow
 from pdeinfer.models.mantle.model import MODE_TOLERANCE
@@ -86,6 +90,35 @@ def test_a_saved_answer_has_the_error_of_the_mesh_without_a_new_solve(result, tm
     monkeypatch.delattr(MantleFlow, "solve")
     (answer,) = pdeinfer.load_result(tmp_path).ask({"v7": {"value": "v", "at": {"angle": 7}}}).to_dict()["v7"]
     assert answer["error"] == pytest.approx(abs(fine - coarse), rel=0.05)
+
+
+def test_solves_side_by_side_do_not_depend_on_the_threads(monkeypatch):
+    statement, latents, found = pdeinfer.load(SMALL).statement, np.random.default_rng(0).standard_normal((6, 2)), []
+    for count in (1, 3):
+        monkeypatch.setattr(threads, "COUNT", count)
+        (model := MantleModel(statement)).solve_ahead(latents, tangents=True)
+        found.append([(each.value, each.jacobian()) for each in map(model.linearize, latents)])
+        assert model.flow.solves == len(latents)
+    np.testing.assert_equal(*found)
+    alone = MantleModel(statement).observe(latents)
+    assert np.array([value for value, _ in found[0]]) == pytest.approx(alone, rel=2e-3)
+
+
+def test_bfgs_from_a_coarser_hessian_ends_at_the_mode_of_gauss_newton_without_a_tangent(monkeypatch):
+    problem = with_keys(pdeinfer.load(SMALL), mesh={"continuation": 1})
+    problem = problem.replace(data=[{"file": "small.csv", "observe": "v", "noise": {"sd": "LogNormal(1.5, 1)"}}])
+    monkeypatch.setitem(MODE_TOLERANCE, 2, 1e-3)
+    plain = fitted(pdeinfer.posterior_of(problem), None, problem.engine, Run())
+    posterior = pdeinfer.posterior_of(problem)
+    monkeypatch.setattr(posterior.model, "_computed", partial(readings_only, posterior.model._computed))
+    updated = fitted(posterior, None, problem.replace(engine={"optimiser": "bfgs"}).engine, Run())
+    assert updated.mode.converged and np.linalg.norm(plain.gaussian.whiten(updated.mode.latent)) < 0.3
+    assert updated.mode.potential == pytest.approx(plain.mode.potential, abs=0.3)
+
+
+def readings_only(computed, what, latent):
+    assert what == "readings"
+    return computed(what, latent)
 
 
 def test_a_killed_run_resumes_without_solving_anything_twice(tmp_path, monkeypatch):

@@ -139,7 +139,18 @@ def test_a_uniform_box_flows_as_the_exact_solution_does(on_planet, tmp_path):
     north = read(model, "vn", [120, 0], [116, 12], [126, -20], [150, 0])
     assert north == pytest.approx([*(-southward * in_mm_a_year), np.nan], rel=0.03, nan_ok=True)
     model.centre_on(np.zeros(model.size))
-    assert plots("mantle", model.state())["flow"]().axes[0].get_xlim() == pytest.approx((114, 126))
+    assert plots("mantle", model.statement, model.state(), {})["flow"]().axes[0].get_xlim() == pytest.approx((114, 126))
+
+
+def test_the_map_of_coupling_gives_each_trench_its_own_factor(on_planet):
+    zones = {"north": {"kind": "trench", "lat": [2, 90]}}
+    statement, rng = on_planet({"zones": zones}).statement, np.random.default_rng(0)
+    draws = {"w_north": 10 ** rng.normal(-2, 0.1, (1, 4000)), "w_trenches": 10 ** rng.normal(-4, 0.5, (1, 4000))}
+    state = {"portrait_cells": np.array([[[-180.0, -90], [180, 90]]])}
+    maps = [axes for axes in plots("mantle", statement, state, draws)["coupling"]().axes if axes.get_xlim()[1] == 180]
+    for axes, expected in zip(maps, [(-2, -4), (0.1, 0.5)], strict=True):
+        (lon, lat), values = axes.collections[-1].get_offsets().T, axes.collections[-1].get_array()
+        assert np.allclose(lon, 120) and np.allclose(values, np.where(lat > 2, *expected), atol=0.03)
 
 
 def test_the_plates_of_a_box_are_sampled_inside_it(on_planet):

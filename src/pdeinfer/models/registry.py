@@ -161,10 +161,12 @@ def builder(kind: str) -> ModelFactory:
     return module
 
 
-def plots(kind: str, state: Mapping[str, np.ndarray]) -> dict[str, Callable[[], "Plot"]]:
-    """Return by name the plots that only this kind of model has, from the `state` that a result has stored."""
+def plots(
+    kind: str, statement: Statement, state: Mapping[str, np.ndarray], draws: Mapping[str, np.ndarray]
+) -> dict[str, Callable[[], "Plot"]]:
+    """Return by name the plots that only this kind of model has, from a result's `state` and its scalars' draws."""
     if kind != "mantle":
         return {}
     from pdeinfer.models.mantle.plots import available
 
-    return available(state)
+    return available(statement, state, draws)

@@ -121,6 +121,7 @@ class Traits:
     cost_per_row: bool = False  # whether time and memory grow with rows * latents
     logarithmic: frozenset[str] = frozenset()  # positive fields that span decades, to interpolate in the logarithm
     emulated: bool = False  # whether it is sampled on an emulator, for which it solves a tangent for each latent
+    dear_tangents: bool = False  # whether those for all latents together take far longer than a solve and its adjoint
     level_sets: bool = False  # whether it has edges that move with unknown functions, which `blurred` widens
     mode_tolerance: float = 0.0  # the least gain in log density that can be told from the solver's error
 
@@ -192,6 +193,9 @@ class ForwardModel:
     def keeping_solves(self, cache: SolveCache, spread: Callable[..., Any] | None) -> AbstractContextManager[object]:
         """Return the context in which costly solves go into `cache`, and through `Workers.as_completed` if given."""
         return nullcontext()
+
+    def solve_ahead(self, latents: np.ndarray, stop: Callable[[], bool] = bool, *, tangents: bool = False) -> None:
+        """Take notice that these latents will be asked for, one by one. A costly model solves them until `stop()`."""
 
     def residuals(self, latents: np.ndarray, points: np.ndarray, constants: Constants = None) -> np.ndarray:
         """Return the most that an equation misses at each point, as a share of its terms, on average over `latents`."""

@@ -4,6 +4,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import takewhile
+from typing import Any
 
 import numpy as np
 
@@ -30,17 +31,23 @@ _STRETCHES, _JOLT = (3.0, 1.0, 2.0, 1.0), 0.5
 
 
 def first_mode(
-    posterior: Posterior, settings: EngineSettings, run: Run, start: np.ndarray | None = None, *, rough: bool = False
+    posterior: Posterior,
+    settings: EngineSettings,
+    run: Run,
+    start: np.ndarray | None = None,
+    *,
+    rough: bool = False,
+    **how: Any,
 ) -> Mode:
     """Return the mode that one descent finds. A `rough` one is only the start of the search on a finer mesh."""
     run.progress("finding the mode" + " on a coarser mesh" * rough, None)
     return find_mode(
         posterior,
         start,
-        method=settings.optimiser,
         tolerance=0.1 if rough else 1e-4,
         iterations=settings.iterations or 300,
         stop=lambda: run.out_of_time,
+        **{"method": settings.optimiser} | how,
     )
 
 

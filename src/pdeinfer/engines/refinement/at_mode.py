@@ -10,6 +10,7 @@ import numpy as np
 
 from pdeinfer.engines.execution.run import Run
 from pdeinfer.engines.optimise import modes
+from pdeinfer.engines.optimise.grid_continuation import from_coarser
 from pdeinfer.engines.refinement.estimate import CHEAP, Error, Fit, is_large
 from pdeinfer.engines.surrogates.multifidelity import Corrected
 from pdeinfer.engines.surrogates.polynomial import can_interpolate
@@ -39,13 +40,13 @@ def fitted(posterior: Posterior, start: np.ndarray | None, settings: EngineSetti
     model = posterior.model.model if isinstance(posterior.model, Corrected) else posterior.model
     if start is None and is_large(model) and model.traits.start is None:
         with suppress(InferenceError):
-            start = _continued(posterior, settings, run)
+            start = from_coarser(posterior, settings, run).get("start")
     if isinstance(model, Refinable) and start is not None:
         model.centre_on(posterior.split(start)[0])
     if model.traits.cost == Cost.SECONDS:
-        mode = modes.first_mode(
-            posterior, settings, run, start if start is not None else _continued(posterior, settings, run)
-        )
+        how = from_coarser(posterior, settings, run) if start is None else {"start": start}
+        mode = modes.first_mode(posterior, settings, run, **how)
+        mode = replace(mode, potential=-posterior.log_density(mode.latent[None])[0])  # whatever its prior's centre
         fit = Fit(posterior, mode, lambda *_: modes.gaussian_at(posterior, settings, run, mode))
     else:
         effort = {"tolerance": _LARGE if is_large(model) else _SMALL, "iterations": 100} | effort
@@ -53,14 +54,6 @@ def fitted(posterior: Posterior, start: np.ndarray | None, settings: EngineSetti
     if isinstance(model, Refinable):
         model.centre_on(fit.centre)
     return fit
-
-
-def _continued(posterior: Posterior, settings: EngineSettings, run: Run) -> np.ndarray | None:
-    """Grid continuation: the mode on the next coarser mesh, whose search starts from that on the next."""
-    if not isinstance(posterior.model, Refinable) or (coarser := posterior.model.coarser()) is None:
-        return None
-    coarse = replace(posterior, model=coarser)
-    return modes.first_mode(coarse, settings, run, _continued(coarse, settings, run), rough=True).latent
 
 
 @dataclass(eq=False)

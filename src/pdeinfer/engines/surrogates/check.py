@@ -26,6 +26,7 @@ def errors_at(true: Posterior, surrogate: Posterior, latents: np.ndarray, run: R
     """Return the errors of the surrogate's misfit. Costly solves end when the time is up."""
     if true.model.traits.cost < Cost.SECONDS:
         return true.misfit(latents) - surrogate.misfit(latents)
+    true.model.solve_ahead(true.split(latents)[0], lambda: run.out_of_time)
     errors = []
     for latent in latents:
         if run.out_of_time:

@@ -128,5 +128,7 @@ class Emulator(Surrogate):
 
 def _solved(model: ForwardModel, points: np.ndarray, observables: Observables) -> tuple[np.ndarray, np.ndarray]:
     """The values (points, rows) and their derivatives (points, latent, rows)."""
+    if observables != []:
+        model.solve_ahead(points, tangents=True)
     linear = [model.linearize(point, observables) for point in points]
     return np.array([each.value for each in linear]), np.array([each.jvp(np.eye(model.size)) for each in linear])

@@ -68,6 +68,16 @@ class Kriging:
         by_gradients = ((5 / 3 * (1 + reach) * decay)[..., None] * apart).reshape(len(x), self.points.size)
         return xp.hstack([(1 + reach + reach**2 / 3) * decay, by_gradients, xp.ones((len(x), 1)), x])
 
+    def covariance(self, inputs: np.ndarray) -> np.ndarray:
+        """Return that of the interpolant's errors at these inputs, up to a factor."""
+        _, root, trend = self._factors()
+        features, x = self.features(inputs), self._placed(inputs)
+        white = linalg.solve_triangular(root, features[:, : len(root)].T, lower=True, check_finite=False)
+        untold = features[:, len(root) :].T - trend.T @ white  # of the trend
+        reach = 5**0.5 * cdist(x, x)
+        prior = (1 + reach + reach**2 / 3) * np.exp(-reach)
+        return prior - white.T @ white + untold.T @ np.linalg.pinv(trend.T @ trend, hermitian=True) @ untold
+
     def _placed(self, inputs: Array, xp: Any = np) -> Array:
         rates = np.where(self.rates, self.rates, 1e-12)
         return xp.expm1(rates * (inputs - self.points[0])) / rates @ self.metric

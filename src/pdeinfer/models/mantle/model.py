@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from pdeinfer.stokes import Flow, Mesh
 
 MODE_TOLERANCE = {2: 0.01, 3: 0.05}  # above the misfit's kinks where rock begins to yield, and the solver's error
+FEW_UNKNOWNS = 10
 ADJOINTS = 4  # that choose the cells to be halved
 WIDEST_START = {2: 8.0, 3: 450.0}  # km: on coarser cells than these, plates no longer move as they should
 
@@ -138,6 +139,7 @@ class MantleModel(StokesModel):
             logarithmic=logarithmic,
             mode_tolerance=tolerance,
             emulated=True,
+            dear_tangents=self.earth.geometry.dim == 3 and self.size > FEW_UNKNOWNS,  # in 2D they share factors
         )
 
     def _changes_flow(self, constants: Constants) -> bool:

@@ -6,8 +6,11 @@ from functools import partial
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
+from matplotlib.gridspec import SubplotSpec
 
-from pdeinfer.figures import BLUE, INK, ORANGE, Plot, styled
+from pdeinfer.figures import BLUE, GREY, INK, ORANGE, Plot, styled
+from pdeinfer.models.mantle.earth.earth import Earth, MantleStatement
+from pdeinfer.problem.statement import Statement
 
 type State = Mapping[str, np.ndarray]
 
@@ -16,21 +19,52 @@ CLOSE_UP, CLOSE_DEPTH = 3.5, 260.0  # degrees on each side, and km
 MOST_CLOSE_UPS = 3
 
 
-def available(state: State) -> dict[str, Callable[[], Plot]]:
-    """Return by name the plots for which `state` has the arrays."""
+def available(statement: Statement, state: State, draws: State) -> dict[str, Callable[[], Plot]]:
+    """Return by name the plots for which `state` has the arrays, and that of the trenches if `draws` have several."""
     offers = {"flow": ("portrait_cells", _plot_flow), "plates": ("portrait_measured", _plot_plates)}
     plots: dict[str, Callable[[], Plot]] = {}
     for suffix in (key.removeprefix("portrait_cells") for key in state if key.startswith("portrait_cells")):
         own = {key.removesuffix(suffix): each for key, each in state.items() if key.endswith(suffix)}
         plots |= {name + suffix: partial(draw, own) for name, (key, draw) in offers.items() if key in own}
+    assert isinstance(statement, MantleStatement)
+    earth = statement.earth
+    trenches = np.unique(earth.zone_of_step[earth.steps.kind == "trench"])
+    factors = {int(zone): draws[name] for zone in trenches if (name := f"w_{earth.zones[zone]}") in draws}
+    if plots and earth.geometry.dim == 3 and len(factors) > 1:
+        plots["coupling"] = partial(_plot_coupling, earth, factors, state["portrait_cells"])
     return plots
+
+
+@styled
+def _plot_coupling(earth: Earth, factors: Mapping[int, np.ndarray], cells: np.ndarray) -> Plot:
+    low, median, high = np.array([np.quantile(np.log10(each), [0.025, 0.5, 0.975]) for each in factors.values()]).T
+    figure = Plot(figsize=(WIDTH, 7.2), layout="constrained")
+    grid, places = figure.add_gridspec(2, 2, width_ratios=[3, 1]), earth.geometry.points(earth.steps.place)
+    rows = np.isin(earth.zone_of_step, list(factors))
+    shown = {
+        "Coupling of the trenches: log10 of the weak factor": (median, "coolwarm"),
+        "Its uncertainty: the sd of that logarithm": ([np.log10(each).std() for each in factors.values()], "viridis"),
+    }
+    for row, (title, (values, colours)) in enumerate(shown.items()):
+        axes = _map(title, cells, figure, grid[row, 0])
+        axes.scatter(*places.T, s=0.5, color=GREY, linewidths=0, rasterized=True)
+        own = np.take(values, np.searchsorted(list(factors), earth.zone_of_step[rows]))
+        figure.colorbar(axes.scatter(*places[rows].T, s=16, c=own, cmap=colours, rasterized=True), shrink=0.7)
+    order, axes = (
+        np.argsort(median),
+        figure.add_subplot(grid[:, 1], title="95% intervals", xlabel="log10 of the factor"),
+    )
+    names = [earth.zones[zone] for zone in np.take(list(factors), order)]
+    axes.errorbar(median[order], names, xerr=np.abs([low, high] - median)[:, order], fmt="o", color=BLUE)
+    return figure
 
 
 @styled
 def _plot_flow(state: State) -> Plot:
     cells, viscosity, arrows = (state[f"portrait_{name}"] for name in ("cells", "viscosity", "arrows"))
     if _is_global(state):
-        figure, axes = _map("Viscosity of the uppermost cells, and surface velocity", cells)
+        figure = Plot(figsize=(WIDTH, 5.0), layout="constrained")
+        axes = _map("Viscosity of the uppermost cells, and surface velocity", cells, figure)
         turned = np.concatenate([cells + np.array([shift, 0]) for shift in (-360, 0, 360)])
         shown = _cells(axes, turned, np.tile(viscosity, 3))
     else:
@@ -55,7 +89,8 @@ def _plot_flow(state: State) -> Plot:
 def _plot_plates(state: State) -> Plot:
     surface, measured = state["portrait_surface"], state["portrait_measured"]
     if _is_global(state):
-        figure, axes = _map("Plate velocities", state["portrait_cells"])
+        figure = Plot(figsize=(WIDTH, 5.0), layout="constrained")
+        axes = _map("Plate velocities", state["portrait_cells"], figure)
         weak = state["portrait_cells"][state["portrait_viscosity"] < np.median(state["portrait_viscosity"]) - 1]
         axes.add_collection(PolyCollection(list(weak), facecolors="0.88", rasterized=True))
         style = {"width": 0.0016, "scale": 40 * np.nanquantile(np.hypot(*measured.T), 0.9)}
@@ -74,12 +109,11 @@ def _is_global(state: State) -> bool:
     return state["portrait_surface"].shape[1] == 4
 
 
-def _map(title: str, cells: np.ndarray) -> tuple[Plot, Axes]:
-    figure = Plot(figsize=(WIDTH, 5.0), layout="constrained")
+def _map(title: str, cells: np.ndarray, figure: Plot, *place: SubplotSpec) -> Axes:
     names = {"xlabel": "longitude [degree]", "ylabel": "latitude [degree]", "title": title}
     lon, lat = zip(cells.min(axis=(0, 1)), cells.max(axis=(0, 1)), strict=True)
     lon, lat = ((-180, 180), (-80, 80)) if np.ptp(lon) > 355 else (lon, lat)
-    return figure, figure.add_subplot(xlim=lon, ylim=lat, aspect=1, **names)
+    return figure.add_subplot(*place, xlim=lon, ylim=lat, aspect=1, **names)
 
 
 def _cells(axes: Axes, cells: np.ndarray, viscosity: np.ndarray, line: float = 0.05) -> PolyCollection:

@@ -65,7 +65,18 @@ class FlowSolver:
         kept = max(int(KEPT_NUMBERS * stokes.mesh.comm.size / stokes.unknowns), 1)
         # With the log of a nonlinear viscosity, which gives the flow's stress.
         self._earlier: deque[tuple[np.ndarray, Flow, np.ndarray | None]] = deque(maxlen=kept)
+        self._recent: list | deque = self._earlier  # which new flows join
         self.solves = 0
+
+    @contextmanager
+    def side_by_side(self) -> Iterator[None]:
+        """Solves in this context start from none of each other, so that they do not depend on their order."""
+        self._recent = []
+        try:
+            yield
+        finally:
+            self._earlier += sorted(self._recent, key=lambda recent: recent[0].tolist())
+            self._recent = self._earlier
 
     def solution(
         self, physics: Physics, place: np.ndarray, guess: Flow | None, settled: Callable[[Flow], bool] | None = None
@@ -82,7 +93,7 @@ class FlowSolver:
             log.info("%d unknowns: %s", self.stokes.unknowns, solution.report)
             if solution.converged:
                 logs = np.log(solution.viscosity).astype(np.float32) if isinstance(law, Law) else None
-                self._earlier.append((place, solution.flow, logs))
+                self._recent.append((place, solution.flow, logs))
                 break
         return solution
 

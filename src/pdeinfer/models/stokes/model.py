@@ -1,7 +1,9 @@
 """The model whose every prediction is a large Stokes solve, so that none is made twice."""
 
+import copy
+import threading
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any, Self
 
@@ -12,7 +14,7 @@ from pdeinfer.models.stokes.readout import Readout
 from pdeinfer.posterior.model import Constants, Linearization, Observables, key_of, observables_of
 from pdeinfer.posterior.prior.prior import Prior
 from pdeinfer.posterior.refinement import Refinable
-from pdeinfer.posterior.solve_cache import SolveCache
+from pdeinfer.posterior.solve_cache import SolveCache, digest
 from pdeinfer.problem.statement import Statement
 from pdeinfer.symbolic.expression import Field
 
@@ -75,6 +77,35 @@ class StokesModel(Refinable):
             del lent
             self._last = latent.copy(), self._solve(latent, guesses)
         return self._last[1]
+
+    def solve_ahead(self, latents: np.ndarray, stop: Callable[[], bool] = bool, *, tangents: bool = False) -> None:
+        """Each core takes whole solves, if the memory allows. That gains more than threads within one solve do."""
+        from pdeinfer.linalg import threads
+        from pdeinfer.stokes.mesh import memory
+
+        kinds, lock = ("readings", "tangents")[: 1 + tangents], threading.Lock()
+        missing = [
+            z for z in latents.astype(float) if digest(f"{kinds[-1]} {self.refine}", z) not in self.cache.entries
+        ]
+
+        def solve(model: Self, latent: np.ndarray) -> None:
+            for what in kinds * (not stop()):
+                values = model._computed(what, latent)
+                with lock:
+                    self._kept(what, latent, lambda: values)  # noqa: B023
+
+        if missing and self._last is None:  # the others start from this one
+            solve(self, missing.pop(0))
+        if not missing or self._last is None:
+            return
+        solvers = [part.solver for part in self._last[1].parts]
+        comm, unknowns = solvers[0].stokes.mesh.comm, sum(each.stokes.unknowns for each in solvers)
+        needed = min(threads.COUNT, len(missing)) * unknowns * memory.FACTOR_BYTES_PER_UNKNOWN
+        with ExitStack() as stack:
+            for solver in solvers:
+                stack.enter_context(solver.side_by_side())
+            threaded = comm.size == 1 and needed < memory.free(comm)
+            threads.for_each(lambda latent: solve(copy.copy(self), latent), missing, threaded=threaded)
 
     def _attempt(self, shape: Any, compute: Callable[["SolvedFlow"], np.ndarray], latent: np.ndarray) -> np.ndarray:
         """NaN if a solve fails."""

@@ -122,8 +122,8 @@ def laplace(
 def _from_secants(mode: Mode) -> tuple[np.ndarray, np.ndarray]:
     if mode.inverse_hessian is None:
         raise InputError('hessian = "bfgs" needs optimiser = "bfgs"')
-    moves = np.reshape(mode.inverse_hessian.pairs, (-1, len(mode.latent)))
-    basis = np.linalg.qr(moves.T)[0].T
+    moves, first = np.reshape(mode.inverse_hessian.pairs, (-1, len(mode.latent))), mode.inverse_hessian.vectors
+    basis = np.linalg.qr((moves if first is None else np.vstack([first, moves])).T)[0].T
     gaussian = Gaussian.from_covariance(mode.latent, mode.inverse_hessian(basis) @ basis.T, basis)
     return gaussian.vectors, gaussian.values
 

@@ -41,6 +41,7 @@ def find_mode(
     *,
     centre: np.ndarray | None = None,
     method: Method = "gauss-newton",
+    inverse_hessian: InverseHessian | None = None,
     anneal: bool | None = None,
     fit_noise: bool = True,
     tolerance: float = 1e-4,
@@ -51,7 +52,8 @@ def find_mode(
 
     A prior draw as `centre` gives a randomised mode, which is spread much like a posterior draw. `anneal` shrinks the
     noise from inflated to true, and is the default from a random start. "gauss-newton" forms the Jacobian where
-    that is cheap, and otherwise is "gauss-newton-cg". Raises `InferenceError` if the model fails at the start.
+    that is cheap, and otherwise is "gauss-newton-cg". "bfgs" updates `inverse_hessian`.
+    Raises `InferenceError` if the model fails at the start.
     """
     if start is None:
         start, random = (centre, True) if centre is not None else default_start(posterior)
@@ -63,7 +65,7 @@ def find_mode(
         start, anneal = np.append(sharpened(posterior, coefficients, noise, stop), noise), False
     tolerance = max(tolerance, posterior.model.traits.mode_tolerance)
     if method == "bfgs":
-        mode = _by_bfgs(posterior, start, centre, tolerance, 5 * iterations, stop)
+        mode = _by_bfgs(posterior, start, centre, inverse_hessian, tolerance, 5 * iterations, stop)
     else:
         mode = _Alternation(posterior, centre, method, tolerance, stop).run(start, bool(anneal), fit_noise, iterations)
     if not np.isfinite(mode.potential):
@@ -91,6 +93,7 @@ def _by_bfgs(
     posterior: Posterior,
     start: np.ndarray,
     centre: np.ndarray,
+    inverse: InverseHessian | None,
     tolerance: float,
     iterations: int,
     stop: Callable[[], bool],
@@ -99,7 +102,7 @@ def _by_bfgs(
         potential, gradient = posterior.potential_and_gradient(latent)
         return potential + centre @ (centre / 2 - latent), gradient - centre
 
-    found = bfgs(objective, start, tolerance=tolerance, iterations=iterations, stop=stop)
+    found = bfgs(objective, start, inverse=inverse, tolerance=tolerance, iterations=iterations, stop=stop)
     local = Local(posterior, posterior.split(found.point)[0])
     return Mode(found.point, found.value, found.iterations, found.converged, local, 0, found.inverse_hessian)
 

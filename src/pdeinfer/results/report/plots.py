@@ -35,13 +35,13 @@ def available(tree: xr.DataTree, record: summary.Record, statement: Statement) -
     with_prior = [table for table in tables if "prior_mean" in table and not table.attrs["held_out"]]
     state = groups.arrays_of(tree["model_state"].dataset)
     paired = list(record.get("prior_influence", ()))  # the unknowns without the noise, if they have draws enough
-    mapped = _mapped(statement)
+    mapped, draws = _mapped(statement), {name: tree["posterior"][name].to_numpy() for name in record["unknowns"]}
     offers: dict[str, tuple[object, Callable[[], Plot]]] = {
         "fields": (fields, partial(plot_fields, tree, fields, statement)),
         "map": (mapped, partial(plot_map, tree, next(iter(mapped), ""), statement)),
         "unknowns": (unknowns, partial(plot_unknowns, tree, unknowns, _heading(record))),
         "pairs": (paired[1:], partial(plot_pairs, tree, paired)),
-        **{name: (True, draw) for name, draw in registry.plots(record["model"], state).items()},
+        **{name: (True, draw) for name, draw in registry.plots(record["model"], statement, state, draws).items()},
         "traces": (unknowns if record["chains"] > 1 else [], partial(plot_traces, tree, unknowns)),
         "fits": (tables, partial(plot_fits, tables)),
         "residuals": (tables, partial(plot_residuals, tables)),
