@@ -1,6 +1,6 @@
-"""What every command, model and engine costs on six problems, at a small size and at ten times that.
+"""What every command, model and engine costs on fourteen problems, at a small size and at ten times that.
 
-    python benchmarks/survey.py [PROBLEM...] [--sizes 1 10] [--parts commands compare python methods]
+    python benchmarks/survey.py [PROBLEM...] [--sizes 1 10] [--parts commands studies python methods]
                                 [--models M...] [--engines E...] [--max-time SECONDS]
 
 Size 10 has ten times the rows, ten times the cells of a given mesh, and for an unknown function a length that gives it
@@ -22,13 +22,16 @@ from pathlib import Path
 
 import meshio
 import numpy as np
+import pandas as pd
 import tomli_w
 from machine import ROOT, use_one_core
 
-PROBLEMS = ("plucked-string", "predator-prey", "elastic-plate", "beam", "heated-bracket", "unknown-source")
+EXAMPLES = ("plucked-string", "predator-prey", "elastic-plate", "beam", "heated-bracket", "unknown-source")
+PROBLEMS = {name: ROOT / "examples" / name / "problem.toml" for name in EXAMPLES}
+PROBLEMS |= {path.stem: path for path in sorted((ROOT / "benchmarks" / "survey_problems").glob("*.toml"))}
 MODELS = ("elements", "kernel", "network")
 ENGINES = ("auto", "map", "laplace", "vi", "eki", "pcn", "hmc", "nuts", "sgmcmc", "dropout")
-PARTS = ("commands", "compare", "python", "methods")
+PARTS = ("commands", "studies", "python", "methods")
 OUTCOMES = {0: "ok", 2: "refused", 3: "not trusted"}
 
 
@@ -52,7 +55,7 @@ def write_bracket(path, cuts):
 
 
 def prepare(name, size, folder):
-    keys = tomllib.loads((ROOT / "examples" / name / "problem.toml").read_text())
+    keys = tomllib.loads(PROBLEMS[name].read_text())
     for stated in keys["simulate"]["tables"].values():
         for layout in stated if isinstance(stated, list) else [stated]:
             counted = next((each for each in layout.values() if isinstance(each, dict)), layout)
@@ -62,6 +65,13 @@ def prepare(name, size, folder):
     if "s" in keys["unknowns"]:
         keys["unknowns"]["s"] = keys["unknowns"]["s"].replace("length=0.4", f"length={0.4 / size**0.5:.3g}")
     (folder / "problem.toml").write_text(tomli_w.dumps(keys))
+
+
+def write_candidates(folder):
+    """Measuring the first table's rows again."""
+    first = tomllib.loads((folder / "problem.toml").read_text())["data"][0]["file"]
+    pd.read_csv(folder / "data" / first, comment="#").drop(columns="value").to_csv(folder / "again.csv", index=False)
+    return "again.csv"
 
 
 def job(folder, *arguments):
@@ -123,8 +133,10 @@ def survey(folder, arguments):
         yield "check", command(folder, "check", *data)
         yield "run", run(folder, "out", *limit)
         yield "predict", command(folder, "predict", "out")
-    if "compare" in arguments.parts:
+        yield "design", command(folder, "design", "out", "--candidates", write_candidates(folder), "--choose", 2)
+    if "studies" in arguments.parts:
         yield "compare", command(folder, "compare", *data, "--engine", "auto,laplace", *limit)
+        yield "cross-validate", command(folder, "cross-validate", *data, "--folds", 3, *limit)
     if "python" in arguments.parts:
         figures, last = job(folder, Path(__file__).resolve(), "--in-python", *limit)
         yield "python", figures | (json.loads(last) if figures["outcome"] == "ok" else {})

@@ -107,6 +107,11 @@ class Posterior:
             )
         return self.model.linearize(self.split(latent)[0])
 
+    def perturbed(self, rng: np.random.Generator, noise_latent: np.ndarray) -> "Posterior":
+        """Return the posterior of data that have a further draw of this noise."""
+        observed = self.noise.simulate(rng, self.noise.observed, noise_latent)
+        return replace(self, noise=self.noise.with_observed(observed))
+
     def potential_and_gradient(self, latent: np.ndarray) -> tuple[float, np.ndarray]:
         """The negative log density and its gradient, from one forward and one adjoint solve."""
         return self.potential_and_gradient_from(self.linearize(latent), latent)

@@ -35,7 +35,8 @@ _LIMIT = 0.1  # of the shift of any mean, in posterior sd
 _SOLVES = 16
 _COSTLY_SOLVES = 5
 _ROUGH_SOLVES = 48
-_MOVED_DRAWS = 8
+_MOVED_DRAWS, _TRIED_MODES, _MARGIN = 8, 3, 0.8
+_GAUSSIAN = "laplace", "vi"  # engines that give up soon where a surrogate is needed
 _CORRECTABLE = 2.0  # a coarse model's own shift, of which a correction to first order leaves about a tenth
 _LEAST_SHARE = 0.02  # of a mode's mass: a lighter one gets fewer draws than a polynomial needs solves
 
@@ -63,7 +64,10 @@ def sampled(
             return Fitted(replace(posterior, model=kept), draws, [check])
     for model in _first_order(fit, posterior.coarse) if fit else ():
         assert fit
-        draws = engine(surrogate := replace(posterior, model=model, coarse=None), run)
+        surrogate = replace(posterior, model=model, coarse=None)
+        if settings.kind not in _GAUSSIAN and not _is_promising(fit, surrogate, run):
+            continue
+        draws = engine(surrogate, run)
         if draws.model:  # a Gaussian's draws, which are not trusted in any case
             return Fitted(replace(surrogate, model=draws.model), draws, [])
         if (check := _moved_draws(fit, surrogate, draws, run)).passed or draws.interrupted or run.out_of_time:
@@ -86,6 +90,13 @@ def _first_order(fit: Fit, coarse: ForwardModel | None) -> Iterator[FirstOrder]:
             yield FirstOrder(fit.model, fit.centre, Linearised(coarse, fit.centre))
         for name in [name for name, each in coarse.directions.items() if not each.adds_latents]:
             coarse = coarse and coarse.finer(name)
+
+
+def _is_promising(fit: Fit, surrogate: Posterior, run: Run) -> bool:
+    """Sampling takes minutes, so a few randomised modes first show whether the test of the draws could pass."""
+    modes = fit.randomised_modes(surrogate, run.rng(46), _TRIED_MODES, tolerance=1.0)
+    error = fit.error_of(surrogate, takewhile(lambda _: not run.out_of_time, modes))
+    return run.out_of_time or (error.shift <= _MARGIN * _LIMIT and error.field <= (fit.finest.accuracy.field or np.inf))
 
 
 def _moved_draws(fit: Fit, surrogate: Posterior, draws: Draws, run: Run) -> Check:

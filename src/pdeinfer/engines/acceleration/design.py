@@ -13,7 +13,6 @@ from pdeinfer.engines.refinement.estimate import Fit
 from pdeinfer.engines.surrogates.check import errors_at, spread
 from pdeinfer.engines.surrogates.emulator import Emulator
 from pdeinfer.errors import InferenceError
-from pdeinfer.posterior.gaussian.mode import find_mode
 from pdeinfer.posterior.posterior import Posterior
 
 log = logging.getLogger(__name__)
@@ -51,7 +50,8 @@ class Design:
         """Add rounds of points, each of which first tests the emulator of the rounds before."""
         error, rounds = np.inf, 0
         while error > _ROUGH and rounds < _MODE_ROUNDS and self._may_go_on():
-            errors = self.add(ranks.agreed(self._randomised_modes(rounds := rounds + 1)))
+            modes = self.fit.randomised_modes(self.emulated, self.run.rng(40, rounds := rounds + 1), ROUND, 0.01)
+            errors = self.add(ranks.agreed(np.array([*modes])))
             self.first_errors = errors if rounds == 1 else self.first_errors
             error = spread(errors)
         error, sampled_on = np.inf, 0  # the randomised modes are not quite the posterior's draws
@@ -65,7 +65,8 @@ class Design:
 
     def _add_least_known(self, draws: np.ndarray) -> float:
         """Solve where the kriging is least sure. Its errors there scale its sd at the other draws to a forecast."""
-        assert isinstance(emulator := self.emulated.model, Emulator)
+        emulator = self.emulated.model
+        assert isinstance(emulator, Emulator)
         covariance = emulator.kriging.covariance(self.emulated.split(draws)[0])
         sd, chosen = np.sqrt(covariance.diagonal().clip(1e-30)), []
         for _ in range(min(2 * ROUND, len(draws))):
@@ -114,15 +115,3 @@ class Design:
     @property
     def _room(self) -> int:
         return _MOST_NUMBERS // (1 + self.fit.model.size) - len(self.points)
-
-    def _randomised_modes(self, stream: int) -> np.ndarray:
-        """Under perturbed data and priors. They are spread much like the posterior, and cost far less than chains."""
-        emulated, rng, modes = self.emulated, self.run.rng(40, stream), []
-        for draw in self.fit.gaussian.sample(rng, ROUND):
-            level = emulated.split(draw)[1]
-            observed = emulated.noise.simulate(rng, emulated.noise.observed, level)
-            perturbed = replace(emulated, noise=emulated.noise.with_observed(observed))
-            start, centre = np.append(self.fit.centre, level), rng.standard_normal(emulated.size)
-            mode = find_mode(perturbed, start, centre=centre, fit_noise=False, tolerance=0.01, iterations=30)
-            modes.append(mode.latent)
-        return np.array(modes)

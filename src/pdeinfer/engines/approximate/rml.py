@@ -6,7 +6,6 @@ model is linear and the noise normal. Otherwise it still visits the many modes b
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
 import numpy as np
 from threadpoolctl import threadpool_limits
@@ -66,9 +65,7 @@ def run(posterior: Posterior, settings: EngineSettings, run: Run) -> Draws:
 def _member(
     posterior: Posterior, noise: np.ndarray, rng: np.random.Generator, stop: Callable[[], bool]
 ) -> np.ndarray | None:
-    centre = rng.standard_normal(posterior.model.size)
-    observed = posterior.noise.simulate(rng, posterior.noise.observed, noise)
-    perturbed = replace(posterior, noise=posterior.noise.with_observed(observed))
+    centre, perturbed = rng.standard_normal(posterior.model.size), posterior.perturbed(rng, noise)
     if posterior.model.traits.level_sets:
         return np.append(sharpened(perturbed, centre, noise, stop), noise)
     try:

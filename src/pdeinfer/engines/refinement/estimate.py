@@ -1,6 +1,6 @@
 """How far the discretisation error moves the posterior, from the difference to a finer discretisation."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -11,7 +11,7 @@ from pdeinfer.engines.surrogates.polynomial import MOST_LATENTS, Region
 from pdeinfer.mesh import simplex
 from pdeinfer.posterior.gaussian.gauss_newton import Local
 from pdeinfer.posterior.gaussian.low_rank import Gaussian, laplace
-from pdeinfer.posterior.gaussian.mode import Mode
+from pdeinfer.posterior.gaussian.mode import Mode, find_mode
 from pdeinfer.posterior.model import Cost, ForwardModel
 from pdeinfer.posterior.posterior import Posterior
 from pdeinfer.posterior.prior.matern import Matern
@@ -92,6 +92,15 @@ class Fit:
     def axes(self) -> np.ndarray:
         """As rows, one posterior sd along each of a set of uncorrelated directions of the model's latents."""
         return self.gaussian.axes(self.model.size)
+
+    def randomised_modes(
+        self, surrogate: Posterior, rng: np.random.Generator, count: int, tolerance: float
+    ) -> Iterator[np.ndarray]:
+        """Yield modes under perturbed data and priors. They are spread much like draws, and cost far less."""
+        for level in surrogate.split(self.gaussian.sample(rng, count))[1]:
+            perturbed, centre = surrogate.perturbed(rng, level), rng.standard_normal(surrogate.size)
+            start = np.append(self.centre, level)
+            yield find_mode(perturbed, start, centre=centre, fit_noise=False, tolerance=tolerance, iterations=30).latent
 
     @cached_property
     def _probed(self) -> tuple[list[str], np.ndarray]:
