@@ -11,6 +11,7 @@ from pdeinfer.posterior.model import Cost
 from pdeinfer.posterior.posterior import Posterior
 
 _NEGLIGIBLE = 0.03  # a spread of the weights below which applying them would only add the noise of resampling
+_FIRST, _HOPELESS = 12, 1.5  # so many costly solves with such a spread end the test, which has then failed
 _RIDGE = 1.0  # in units of one solve
 
 
@@ -24,7 +25,7 @@ def spread(errors: np.ndarray) -> float:
 
 def errors_at(true: Posterior, surrogate: Posterior, latents: np.ndarray, run: Run) -> np.ndarray:
     """Return the errors of the surrogate's misfit. Costly solves end when the time is up."""
-    if true.model.traits.cost < Cost.SECONDS:
+    if not _is_costly(true):
         return true.misfit(latents) - surrogate.misfit(latents)
     true.model.solve_ahead(true.split(latents)[0], lambda: run.out_of_time)
     errors = []
@@ -33,6 +34,10 @@ def errors_at(true: Posterior, surrogate: Posterior, latents: np.ndarray, run: R
             break
         errors.append(true.misfit(latent[None])[0] - surrogate.misfit(latent[None])[0])
     return np.array(errors)
+
+
+def _is_costly(true: Posterior) -> bool:
+    return true.model.traits.cost == Cost.SECONDS
 
 
 def verified(
@@ -46,7 +51,11 @@ def verified(
     run.progress(f"testing the {name} on new solves", None)
     flat = draws.latents.reshape(-1, true.size).astype(float)
     chosen = run.rng(41).choice(len(flat), min(solves, len(flat)), replace=False)
-    errors = errors_at(true, surrogate, flat[chosen], run)
+    errors = errors_at(true, surrogate, flat[chosen[: _FIRST if _is_costly(true) else None]], run)
+    if _is_costly(true) and len(errors) == _FIRST and spread(errors) > _HOPELESS:
+        chosen = chosen[:_FIRST]
+    elif len(errors) < len(chosen):
+        errors = np.append(errors, errors_at(true, surrogate, flat[chosen[len(errors) :]], run))
     if len(errors) < len(chosen):
         detail = f"the time ran out after {len(errors)} of the {solves} solves that test it"
         return draws, Check(name, False, detail, "Raise --max-time: the same command goes on from here."), flat[:0]
