@@ -1,8 +1,9 @@
 """The mantle's checks that take too long for the tests.
 
 python benchmarks/mantle.py coverage      # examples/mantle-twin under 20 draws of the noise
-python benchmarks/mantle.py optimisers    # Gauss-Newton against adjoint BFGS on examples/mantle-pacific
-python benchmarks/mantle.py global-twin   # examples/mantle-global on plate motions from a known truth
+python benchmarks/mantle.py global-twin   # examples/mantle-global on a known truth, by BFGS and by Gauss-Newton
+
+The second also runs under mpiexec.
 """
 
 import argparse
@@ -14,6 +15,7 @@ import numpy as np
 from machine import ROOT, SHARED
 
 import pdeinfer
+from pdeinfer import ranks
 from pdeinfer.engines import auto
 from pdeinfer.engines.execution.run import Run
 from pdeinfer.engines.refinement.at_mode import fitted
@@ -46,63 +48,61 @@ def coverage(args):
             noisy = replace(posterior, noise=posterior.noise.with_observed(observed))
             draws = noisy.scalars(auto.run(noisy, problem.engine, Run(seed, ess=200)).latents)
         covered.append([np.searchsorted(np.quantile(draws[name], [0.05, 0.95]), truth[name]) == 1 for name in truth])
-    return {"pooled": np.mean(covered)} | dict(zip(truth, np.mean(covered, axis=0), strict=True))
+    yield {"pooled": np.mean(covered)} | dict(zip(truth, np.mean(covered, axis=0), strict=True))
 
 
-def optimisers(args):
-    """Both start from the prior's centre on the coarsest mesh, and end by the same rule."""
-    problem, figures = example("mantle-pacific", args), {}
-    for method in ("gauss-newton", "bfgs"):
-        posterior, started = pdeinfer.posterior_of(problem), time.process_time()
-        settings = problem.engine.model_copy(update={"optimiser": method, "hessian": method})
-        fit = fitted(posterior, None, settings, Run())
-        mode, gaussian = fit.mode, fit.gaussian
-        figures[method] = {
-            "cpu_seconds": time.process_time() - started,
-            "solves_on_the_finest": posterior.model.flow.solves,
-            "converged": mode.converged,
-            "negative_log_density": mode.potential,
-            "mode": mode.latent.round(2).tolist(),
-            "sd": np.sqrt(gaussian.variance()).round(2).tolist(),
-        }
-    return figures | {"ratio": figures["bfgs"]["cpu_seconds"] / figures["gauss-newton"]["cpu_seconds"]}
+def globe(args, **mesh):
+    problem = example("mantle-global", args)
+    keys = problem.mantle.model_dump(exclude_unset=True)
+    return problem.replace(mantle=keys | {"mesh": keys["mesh"] | {"zones": {"trenches": args.trenches}} | mesh})
 
 
 def global_twin(args):
-    """The mode and its Gaussian, in the priors' standard units."""
-    problem, rng, started = example("mantle-global", args), np.random.default_rng(0), time.process_time()
-    posterior = pdeinfer.posterior_of(problem)
+    """The data come from a mesh whose deep cells are half as large. Each optimiser finds the mode and its Gaussian.
+
+    The second finds the solves of the coarsest mesh in the cache, so only the finer meshes are timed.
+    """
+    problem, rng = globe(args), np.random.default_rng(0)
+    posterior, (table,) = pdeinfer.posterior_of(problem), problem.statement.tables
     trenches = [name for name in posterior.unknowns.names if name not in GLOBAL_TRUTH]
     stated = GLOBAL_TRUTH | {name: GLOBAL_TRUTH["typical_w_trench"] * rng.lognormal() for name in trenches}
-    truth, (table,) = posterior.unknowns.latent(stated), problem.statement.tables
-    exact = MantleModel(problem.statement).observe(truth[None])[0]
+    exact = MantleModel(globe(args, coarsest=650).statement).observe(posterior.unknowns.latent(stated)[None])[0]
     observed = exact + np.hypot(table.sd, GLOBAL_NOISE) * rng.standard_normal(len(exact))
-    posterior = replace(posterior, noise=posterior.noise.with_observed(observed))
-    fit = fitted(posterior, None, problem.engine, Run())
-    mode, gaussian = fit.mode, fit.gaussian
-    sd, found = np.sqrt(gaussian.variance()), posterior.scalars(mode.latent)
-    figures = {
-        name: {
-            "truth": stated[name],
-            "mode": float(found[name]),
-            "off_in_sd": (mode.latent[k] - truth[k]) / sd[k],
+    posterior, fits = replace(posterior, noise=posterior.noise.with_observed(observed)), []
+    prior = posterior.scalars(rng.standard_normal((10_000, posterior.size)))
+    for optimiser in args.optimisers:
+        stages = []
+        run = Run(progress=lambda *_, stages=stages: stages.append(time.monotonic()), collective=True)
+        fits.append(fit := fitted(posterior, None, problem.replace(engine={"optimiser": optimiser}).engine, run))
+        logs = {name: np.log(each) for name, each in posterior.scalars(fit.gaussian.sample(rng, 10_000)).items()}
+        yield {
+            "optimiser": optimiser,
+            "seconds_on_the_coarsest": stages[1] - stages[0],
+            "seconds_on_the_finer": time.monotonic() - stages[1],
+            "iterations_on_the_finest": fit.mode.iterations,
+            "negative_log_density": fit.mode.potential,
+            "most_sd_from_the_first": np.abs(
+                (fit.mode.latent - fits[0].mode.latent) / fit.gaussian.variance() ** 0.5
+            ).max(),
+            "off_in_sd": {name: (logs[name].mean() - np.log(stated[name])) / logs[name].std() for name in stated},
+            "sd_over_prior": {name: logs[name].std() / np.log(prior[name]).std() for name in stated},
         }
-        | {"sd_over_prior": sd[k]}
-        for k, name in enumerate(posterior.unknowns.names)
-    }
-    return figures | {"converged": mode.converged, "cpu_seconds": time.process_time() - started}
 
 
 def main():
-    cases = {"coverage": coverage, "optimisers": optimisers, "global-twin": global_twin}
+    cases = {"coverage": coverage, "global-twin": global_twin}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("case", choices=cases)
     parser.add_argument("--data-dir", default=SHARED / "data" / "earth")
     parser.add_argument("--draws", type=int, default=20)
     parser.add_argument("--result", help="the folder of a run of examples/mantle-twin, to spare making one")
     parser.add_argument("--afresh", action="store_true", help="run the whole inference for each draw")
+    parser.add_argument("--trenches", type=float, default=80, metavar="KM", help="the globe's cells there")
+    parser.add_argument("--optimisers", nargs="+", default=["bfgs", "gauss-newton"])
     args = parser.parse_args()
-    print(json.dumps(cases[args.case](args), indent=2, default=np.generic.item))
+    for figures in cases[args.case](args):
+        if ranks.is_first():
+            print(json.dumps(figures, indent=2, default=np.generic.item), flush=True)
 
 
 if __name__ == "__main__":

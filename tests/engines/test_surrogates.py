@@ -118,6 +118,24 @@ def test_an_emulator_of_any_model_gives_its_fields_between_the_solves():
         assert np.all(np.abs(emulator.observe(others, observables) - true).mean(axis=0) < 0.01 * true.std(axis=0))
 
 
+def test_an_emulator_gives_each_experiment_a_kriging_in_its_own_latents():
+    def both(parameters):
+        return np.exp(np.outer([parameters["a"], parameters["b"]], TIMES) * parameters["shared"]).ravel()
+
+    unknowns = dict.fromkeys(("a", "shared", "b"), "LogNormal(-1, 0.5)")
+    data = [{"table": {"value": np.ones(20)}, "noise": 1}]
+    problem, rng = pdeinfer.Problem(unknowns=unknowns, data=data, model={"function": both}), np.random.default_rng(0)
+    model, (points, others) = pdeinfer.posterior_of(problem).model, rng.uniform(-1.5, 1.5, (2, 30, 3))
+    emulator = Emulator.trained(model, problem.statement, points, lambda rows: rows / 100)
+    assert [part.used.tolist() for part in emulator.parts] == [[False, True, True], [True, True, False]]
+    restored, true = Emulator.restored(model, problem.statement, emulator.state()), model.observe(others)
+    np.testing.assert_allclose(restored.observe(others), emulator.observe(others))
+    apart, whole = (
+        np.std(each.observe(others) - true) for each in (emulator, replace(emulator, parts=(), _regressions={}))
+    )
+    assert apart < min(0.01 * true.std(), whole / 2)
+
+
 @dataclass(frozen=True, eq=False)
 class Distorted(Wrapper):
     gain: float = 1.0

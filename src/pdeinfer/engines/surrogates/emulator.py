@@ -34,19 +34,31 @@ _NEAR = 4.0  # in sd of the noise
 _FEWEST = 9  # training points
 
 
+class _Part(NamedTuple):
+    """A kriging in some of the latents."""
+
+    used: np.ndarray  # a mask
+    kriging: Kriging
+
+
 class _Regression(NamedTuple):
     observables: Sequence[Observable]
     columns: list[dict[Field, slice]]  # for each observable, where each of its fields is
-    coefficients: np.ndarray  # (features, columns)
+    coefficients: list[tuple[_Part, np.ndarray]]  # (features, its columns), for each part that has any
+    order: np.ndarray  # that sorts the columns of all parts
 
 
 @jax.tree_util.register_static  # so that its arrays keep double precision, which the kriging needs
 @dataclass(frozen=True, eq=False)
 class Emulator(Surrogate):
-    """Only the fields and the fitted rows' means are interpolated; the expression around them is exact."""
+    """Only the fields and the fitted rows' means are interpolated; the expression around them is exact.
+
+    What depends on only some of the latents, as one experiment does, is interpolated by one of the `parts`.
+    """
 
     statement: Statement
     kriging: Kriging
+    parts: Sequence[_Part] = ()
 
     @staticmethod
     def trained(model: ForwardModel, statement: Statement, points: np.ndarray, whiten: Product) -> "Emulator":
@@ -57,13 +69,25 @@ class Emulator(Surrogate):
         values, gradients = map(whiten, _solved(model, points, None))
         away = np.linalg.norm(values - values[0], axis=1)
         kept = away <= max(_NEAR + 2 * model.size**0.5, np.sort(away)[: max(len(away) // 2, _FEWEST)][-1])
-        return Emulator(model, statement, Kriging.suited_to(points[kept], values[kept], gradients[kept]))
+        points, values, gradients = points[kept], values[kept], gradients[kept]
+        needs, parts = gradients.any(axis=0).T, []
+        for used in np.unique(needs, axis=0) if len(points) > _FEWEST else ():
+            within, around = (needs <= used).all(axis=1), (needs >= used).all(axis=1)
+            if used.any() and not used.all() and within[around].all():
+                own = points[:, used], values[:, within], gradients[:, used][..., within]
+                parts.append(_Part(used, Kriging.suited_to(*own)))
+        return Emulator(model, statement, Kriging.suited_to(points, values, gradients), parts)
 
     @staticmethod
     def restored(model: ForwardModel, statement: Statement, state: Mapping[str, np.ndarray]) -> "Emulator":
         """Return the emulator that `state` was taken from. The model has restored its own solves."""
-        kriging = Kriging(state["latents"], state["metric"], float(state["roughness"][0]), state.get("warps", 0.0))
-        return Emulator(model, statement, kriging)
+
+        def kriging(used: np.ndarray | slice, name: str) -> Kriging:
+            metric, (roughness,) = state[f"metric{name}"], state[f"roughness{name}"]
+            return Kriging(state["latents"][:, used], metric, float(roughness), state.get(f"warps{name}", 0.0))
+
+        parts = [_Part(used > 0, kriging(used > 0, f".{k}")) for k, used in enumerate(state.get("parts", ()))]
+        return Emulator(model, statement, kriging(slice(None), ""), parts)
 
     @property
     def traits(self) -> Traits:
@@ -84,17 +108,22 @@ class Emulator(Surrogate):
         values, gradients = _solved(self.model.with_constants(constants), self.kriging.points, fields)
         if count and np.isnan(values).all(axis=1).any():
             raise InferenceError(f"the {self.traits.name} model could not be solved under the changed constants")
-        return _Regression(observables, columns, self.kriging.coefficients(values, gradients))
+        parts = [*self.parts, _Part(np.ones(self.size, bool), self.kriging)]
+        owners = np.argmax([~gradients[:, ~part.used].any(axis=(0, 1)) for part in parts], axis=0)
+        coefficients = [
+            (part, part.kriging.coefficients(values[:, own], gradients[:, part.used][..., own]))
+            for number, part in enumerate(parts)
+            if (own := owners == number).any()
+        ]
+        return _Regression(observables, columns, coefficients, np.argsort(np.argsort(owners, kind="stable")))
 
     def _is_logarithmic(self, leaf: Field) -> bool:
         return leaf.name in self.model.traits.logarithmic
 
     def _rows(self, latents: Array, regression: _Regression, constants: Constants, xp: Any) -> Array:
-        fields, prior = (
-            self.kriging.features(latents, xp) @ regression.coefficients,
-            self.prior.with_constants(constants),
-        )
-        rows = [xp.empty((len(latents), 0))]
+        rows, prior = [xp.empty((len(latents), 0))], self.prior.with_constants(constants)
+        by_part = [part.kriging.features(latents[:, part.used], xp) @ own for part, own in regression.coefficients]
+        fields = xp.hstack(rows + by_part)[:, regression.order]
         for (expression, points, side), columns in zip(regression.observables, regression.columns, strict=True):
             own = {
                 leaf: xp.exp(fields[:, part].clip(max=300)) if self._is_logarithmic(leaf) else fields[:, part]
@@ -121,9 +150,11 @@ class Emulator(Surrogate):
         return self.model.describe() | {"solves_emulated_from": len(self.kriging.points)}
 
     def state(self) -> dict[str, np.ndarray]:
-        kriging = self.kriging
-        own = {"latents": kriging.points, "metric": kriging.metric, "roughness": np.array([kriging.roughness])}
-        return self.model.state() | own | {"warps": np.zeros(self.size) + kriging.rates}
+        state = self.model.state() | {"latents": self.kriging.points}
+        for name, each in {"": self.kriging, **{f".{k}": part.kriging for k, part in enumerate(self.parts)}}.items():
+            warps, roughness = np.zeros(len(each.metric)) + each.rates, np.array([each.roughness])
+            state |= {f"metric{name}": each.metric, f"roughness{name}": roughness, f"warps{name}": warps}
+        return state | ({"parts": np.array([part.used for part in self.parts], int)} if self.parts else {})
 
 
 def _solved(model: ForwardModel, points: np.ndarray, observables: Observables) -> tuple[np.ndarray, np.ndarray]:

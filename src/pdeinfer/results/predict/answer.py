@@ -111,11 +111,13 @@ class Answer:
             detail = f"{undefined:.1%} of the draws have no finite value, and are left out"
             advice = "Check that it is defined at these places and under these constants."
             yield Check(name, False, detail, advice, "trusted" if undefined > _MOST_UNDEFINED else "note")
+        if not self.is_asked:
+            return
         if not self.excess(error).max() <= 1:
             limit = f"over {self.of_sd} of its sd and {_OF_VALUE:.1%} of its value"
             detail = f"its error is still about {amount}, {limit}" if error.max() < np.inf else "its error is unknown"
             advice = "Split `over` at the feature that is hard to resolve." if self.reduction.error else self.advice
-            yield Check(name, False, detail, advice, "trusted" if self.is_asked else "note")
+            yield Check(name, False, detail, advice)
         elif excess.max() > 1 and error[excess.argmax()] > 1e-12 * self.scale:
             yield Check(name, False, f"it is near zero, and known only to within {amount}", verdict="note")
 
