@@ -1,6 +1,7 @@
 """Sampling on the cheapest surrogate that passes its test, and restoring that surrogate from a result."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import takewhile
@@ -19,6 +20,7 @@ from pdeinfer.engines.surrogates.check import verified
 from pdeinfer.engines.surrogates.multifidelity import Corrected, FirstOrder
 from pdeinfer.engines.surrogates.polynomial import RADIUS, Polynomial, Region, Whiten, can_interpolate
 from pdeinfer.engines.surrogates.tiles import MOST_TILED, Tiled
+from pdeinfer.interrupts import Overdue
 from pdeinfer.posterior.checks import Check
 from pdeinfer.posterior.gaussian.gauss_newton import affords_jacobian
 from pdeinfer.posterior.gaussian.low_rank import Gaussian
@@ -53,7 +55,7 @@ def sampled(
     """Return the draws of `engine` on the first surrogate about `fit` that passes, or else on true solves."""
     true = replace(posterior, model=fit.finest) if fit and fit.correction else posterior
     others, run = _other_modes(fit, settings, run) if fit else ([], run)
-    for quick, kept, rough in _candidates(fit, others, run) if fit else ():
+    for quick, kept, rough in _in_time(_candidates(fit, others, run), run) if fit else ():
         surrogate = replace(posterior, model=quick)
         draws = engine(surrogate, run)
         solves = _ROUGH_SOLVES if rough else _SOLVES if true.model.traits.work <= CHEAP else _COSTLY_SOLVES
@@ -74,6 +76,17 @@ def sampled(
             return Fitted(replace(surrogate, coarse=model.coarse.model), draws, [check])
     draws = engine(true, run)
     return Fitted(replace(true, model=draws.model, coarse=None) if draws.model else true, draws, [])
+
+
+def _in_time(candidates: Iterator[_Candidate], run: Run) -> Iterator[_Candidate]:
+    """One whose solves run past the deadline is abandoned, with all that follow."""
+    while True:
+        candidate = None
+        with suppress(Overdue), run.enforced():
+            candidate = next(candidates, None)
+        if candidate is None:
+            return
+        yield candidate
 
 
 def _first_order(fit: Fit, coarse: ForwardModel | None) -> Iterator[FirstOrder]:

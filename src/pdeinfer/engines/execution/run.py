@@ -2,6 +2,7 @@
 
 import time
 from concurrent.futures import Executor
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -9,10 +10,13 @@ import numpy as np
 
 from pdeinfer import ranks
 from pdeinfer.engines.execution.checkpoint import Checkpoint
+from pdeinfer.interrupts import within
 from pdeinfer.posterior.checks import Check
 from pdeinfer.posterior.model import ForwardModel
 from pdeinfer.posterior.posterior import Posterior
 from pdeinfer.progress import Progress, unwatched
+
+_GRACE = 2.0  # seconds
 
 
 class Search(NamedTuple):
@@ -45,6 +49,10 @@ class Run:
     def out_of_time(self) -> bool:
         late = time.monotonic() >= self.deadline
         return ranks.agreed(late) if self.collective else late
+
+    def enforced(self) -> AbstractContextManager[None]:
+        """Return the context in which solves that begin well after the deadline raise `Overdue`."""
+        return within(max(self.deadline - time.monotonic(), 0) + _GRACE)
 
     def rng(self, *stream: int) -> np.random.Generator:
         """The same generator for the same seed and `stream`, independent of all others."""

@@ -1,11 +1,13 @@
 """The one test of a frozen surrogate: its importance weights against true solves at new draws."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 from scipy.special import chdtri
 
 from pdeinfer.engines.execution.run import Draws, Run
+from pdeinfer.interrupts import Overdue
 from pdeinfer.posterior.checks import Check
 from pdeinfer.posterior.model import Cost
 from pdeinfer.posterior.posterior import Posterior
@@ -24,9 +26,11 @@ def spread(errors: np.ndarray) -> float:
 
 
 def errors_at(true: Posterior, surrogate: Posterior, latents: np.ndarray, run: Run) -> np.ndarray:
-    """Return the errors of the surrogate's misfit. Costly solves end when the time is up."""
+    """Return the errors of the surrogate's misfit. Solves end when the time is up."""
     if not _is_costly(true):
-        return true.misfit(latents) - surrogate.misfit(latents)
+        with suppress(Overdue), run.enforced():
+            return true.misfit(latents) - surrogate.misfit(latents)
+        return np.zeros(0)
     true.model.solve_ahead(true.split(latents)[0], lambda: run.out_of_time)
     errors = []
     for latent in latents:
@@ -54,7 +58,7 @@ def verified(
     errors = errors_at(true, surrogate, flat[chosen[: _FIRST if _is_costly(true) else None]], run)
     if _is_costly(true) and len(errors) == _FIRST and spread(errors) > _HOPELESS:
         chosen = chosen[:_FIRST]
-    elif len(errors) < len(chosen):
+    elif _is_costly(true):
         errors = np.append(errors, errors_at(true, surrogate, flat[chosen[len(errors) :]], run))
     if len(errors) < len(chosen):
         detail = f"the time ran out after {len(errors)} of the {solves} solves that test it"

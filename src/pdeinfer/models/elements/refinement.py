@@ -151,6 +151,8 @@ class RefinableElements(Elements, Refinable):
             following = model._focused(adjoint_foci(model, self._typical, observables, axes))
             if following is model or following.all_values > _MOST_GROWTH * self.all_values:
                 break
+            if observables is not None:  # a nonlinear solve starts from the round before
+                following._coarser = model
             model = following
         return model
 
