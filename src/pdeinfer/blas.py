@@ -4,6 +4,7 @@ The wheels of NumPy and SciPy each bring a BLAS, whose idle threads spin. Unless
 the time of the threads that have work: on two cores, a fit then lasts two to five times as long as on one.
 """
 
+import os
 from contextlib import AbstractContextManager
 from functools import cache
 
@@ -11,10 +12,15 @@ import scipy.linalg  # noqa: F401  (loads its BLAS)
 from threadpoolctl import ThreadpoolController
 
 
+def cores() -> int:
+    """Return the number of cores that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def with_spare_cores() -> AbstractContextManager[object]:
-    """A quarter of the threads that each BLAS would use."""
-    most = min((library["num_threads"] for library in _libraries().info()), default=1)
-    return _libraries().limit(limits=max(1, most // 4))
+    """At most a quarter of the cores. It may be nested."""
+    allowed = (library["num_threads"] for library in _libraries().info())
+    return _libraries().limit(limits=min([max(1, cores() // 4), *allowed]))
 
 
 def without_threads() -> AbstractContextManager[object]:

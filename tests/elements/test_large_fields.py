@@ -33,6 +33,7 @@ def test_blocks_of_products_match_differences_of_solves_side_by_side(solved, key
     assert linear.vjp(weights) @ tangents.T == pytest.approx(weights @ slopes.T, abs=1e-4)
     above, below = (model.linearize(latent + step * tangents[3]).vjp(weights[:1])[0] for step in (1e-4, -1e-4))
     assert linear.hessian(weights[0], np.zeros_like)(tangents)[3] == pytest.approx((above - below) / 2e-4, abs=1e-5)
+    assert linear.jvp(tangents) == pytest.approx(slopes, abs=1e-5)  # through what the Hessian has assembled
 
 
 def test_a_solve_from_a_solution_nearby_finds_the_same_values_and_derivatives(solved):

@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from pdeinfer.blas import cores
 from pdeinfer.engines.execution.run import Draws, Run
-from pdeinfer.engines.execution.workers import cores
 from pdeinfer.engines.optimise.modes import first_mode, gaussian_at
 from pdeinfer.errors import InferenceError
 from pdeinfer.interrupts import finishing

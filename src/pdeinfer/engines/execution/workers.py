@@ -1,6 +1,5 @@
 """Tasks that share one large argument, on any `concurrent.futures` executor."""
 
-import os
 import queue
 import threading
 import traceback
@@ -14,11 +13,6 @@ from pdeinfer.errors import InputError
 from pdeinfer.interrupts import Waiter
 
 _copies = threading.local()
-
-
-def cores() -> int:
-    """Return the number of cores that this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class Workers:

@@ -17,8 +17,9 @@ import jax
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from pdeinfer.blas import cores
 from pdeinfer.engines.execution.run import Draws, Run
-from pdeinfer.engines.execution.workers import Workers, cores
+from pdeinfer.engines.execution.workers import Workers
 from pdeinfer.engines.mcmc.record import Record, Stats
 from pdeinfer.engines.mcmc.stopping import Convergence, assess
 from pdeinfer.errors import Halt

@@ -41,13 +41,14 @@ def first_mode(
 ) -> Mode:
     """Return the mode that one descent finds. A `rough` one is only the start of the search on a finer mesh."""
     run.progress("finding the mode" + " on a coarser mesh" * rough, None)
+    how.setdefault("method", settings.optimiser)
     return find_mode(
         posterior,
         start,
         tolerance=0.1 if rough else 1e-4,
         iterations=settings.iterations or 300,
         stop=lambda: run.out_of_time,
-        **{"method": settings.optimiser} | how,
+        **how,
     )
 
 

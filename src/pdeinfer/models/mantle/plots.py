@@ -39,7 +39,7 @@ def available(statement: Statement, state: State, draws: State) -> dict[str, Cal
 def _plot_coupling(earth: Earth, factors: Mapping[int, np.ndarray], cells: np.ndarray) -> Plot:
     low, median, high = np.array([np.quantile(np.log10(each), [0.025, 0.5, 0.975]) for each in factors.values()]).T
     figure = Plot(figsize=(WIDTH, 7.2), layout="constrained")
-    grid, places = figure.add_gridspec(2, 2, width_ratios=[3, 1]), earth.geometry.points(earth.steps.place)
+    grid, (lon, lat) = figure.add_gridspec(2, 2, width_ratios=[3, 1]), earth.geometry.points(earth.steps.place).T
     rows = np.isin(earth.zone_of_step, list(factors))
     shown = {
         "Coupling of the trenches: log10 of the weak factor": (median, "coolwarm"),
@@ -47,9 +47,9 @@ def _plot_coupling(earth: Earth, factors: Mapping[int, np.ndarray], cells: np.nd
     }
     for row, (title, (values, colours)) in enumerate(shown.items()):
         axes = _map(title, cells, figure, grid[row, 0])
-        axes.scatter(*places.T, s=0.5, color=GREY, linewidths=0, rasterized=True)
+        axes.scatter(lon, lat, s=0.5, color=GREY, linewidths=0, rasterized=True)
         own = np.take(values, np.searchsorted(list(factors), earth.zone_of_step[rows]))
-        figure.colorbar(axes.scatter(*places[rows].T, s=16, c=own, cmap=colours, rasterized=True), shrink=0.7)
+        figure.colorbar(axes.scatter(lon[rows], lat[rows], s=16, c=own, cmap=colours, rasterized=True), shrink=0.7)
     order, axes = (
         np.argsort(median),
         figure.add_subplot(grid[:, 1], title="95% intervals", xlabel="log10 of the factor"),

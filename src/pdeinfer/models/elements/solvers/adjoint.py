@@ -7,12 +7,14 @@
 Every solve reuses the factors at the solution. Vectors are columns here, and the last axis of all other arrays.
 """
 
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property, lru_cache, partial
+from functools import cache, cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import sparse
 
 from pdeinfer.linalg.simd import LANES, aligned
 from pdeinfer.linalg.sparse import add_through
@@ -110,7 +112,27 @@ def _add_through(term: _Through, cells: int, known: Variables, totals: Variables
     if left.key not in totals:
         totals[left.key] = aligned(left.matrices[0].shape[1], left.shape[1], known[right.key].shape[-1], fill=0.0)
     weights = np.reshape(weight, np.shape(weight)[:2] or (1, 1))
+    cells = cells if left.shape[0] % cells == 0 else 1  # assembled terms have none
     add_through(left.matrices[0], weights, right.matrices[0], known[right.key], totals[left.key], cells)
+
+
+def _assembled(terms: Sequence[_Through]) -> list[_Through]:
+    """Steady terms, summed over their points. That takes as long as fifty columns do, and makes each far cheaper."""
+    sums: dict[tuple, Any] = {}
+    rest = []
+    for left, weight, right in terms:
+        steady = left.shape == right.shape and left.shape[0] > left.shape[1] == 1 and np.shape(weight)[1:2] <= (1,)
+        if steady and left.is_plain and right.is_plain:
+            weights = sparse.diags_array(np.broadcast_to(np.ravel(weight), left.shape[0]))
+            matrix, key = (weights @ right.matrices[0]).T.tocsr() @ left.matrices[0], (left.key, right.key)
+            sums[key] = sums[key] + matrix if key in sums else matrix
+        else:
+            rest.append((left, weight, right))
+    for (left_key, right_key), matrix in sums.items():
+        shape, identity = (matrix.shape[0], 1), sparse.eye_array(matrix.shape[0], format="csr")
+        left = InterpolationOperator(left_key, (matrix,), shape)
+        rest.append((left, 1.0, InterpolationOperator(right_key, (identity,), shape)))
+    return rest
 
 
 def _merged(terms: list[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
@@ -170,6 +192,10 @@ class _LinearizedSystem:
             ]
             found.append((through, rest))
         return found
+
+    def assemble(self) -> None:
+        """Prepare for many blocks of columns."""
+        self._in_one_pass = [(_assembled(through), rest) for through, rest in self._in_one_pass]
 
     def _terms(self, batch: int) -> Iterator[tuple[Integral, list[_Through], Derivatives]]:
         for index, (integral, local) in enumerate(self.terms):
@@ -254,18 +280,26 @@ class DiscreteAdjoint:
     ) -> Callable[[np.ndarray], np.ndarray]:
         """Return the Hessian-vector product (HVP) that `Linearization.hessian` describes, as a function of columns."""
         gradient: Variables = {}
+        lock = threading.Lock()
         seeds = self._seed(weights, gradient)
         of_systems = [*map(_LinearizedSystem.curvatures, self.systems, self._adjoints(gradient, batch=1))]
         of_observations = [local.curvatures([weights[rows, None]].__getitem__) for rows, local in self.observations]
         of_observations += [local.curvatures([seed].__getitem__) for local, seed in seeds]
 
+        @cache
+        def assembled() -> list[list[Curvatures]]:
+            for each in self.systems:
+                each.assemble()
+            return [[(_assembled(terms), cells) for terms, cells in each] for each in of_systems]
+
         def product(tangents: np.ndarray) -> np.ndarray:
+            with lock:
+                by_system = of_systems if (batch := tangents.shape[1]) % LANES else assembled()
             moved, changes = self._tangents(tangents)
-            batch = tangents.shape[1]
             totals: Variables = {}
             _add_curvatures(of_observations, moved, totals)
             self._seed(metric(self._observed(moved, batch)), totals)
-            for each, curvatures in zip(self.systems[::-1], of_systems[::-1], strict=True):
+            for each, curvatures in zip(self.systems[::-1], by_system[::-1], strict=True):
                 _add_curvatures(curvatures, moved | each.system.variables(changes[each.system]), totals)
                 each.adjoint(totals, batch)
             through_prior = self.prior.hvp(self.latent, as_flat(self.prior, gradient, 1), tangents.T)
@@ -313,7 +347,7 @@ def _add_curvatures(curvatures: Sequence[Curvatures], moved: Variables, totals: 
     for terms, cells in curvatures:
         rest = []
         for left, value, right in terms:
-            plain = left.is_plain and right.is_plain and left.shape[0] == right.shape[0] >= max(cells, 2)
+            plain = left.is_plain and right.is_plain and left.shape[0] == right.shape[0] >= 2
             if plain and moved[right.key].shape[-1] % LANES == 0:
                 _add_through((left, value, right), cells, moved, totals)
             else:
