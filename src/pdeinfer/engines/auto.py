@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 from pdeinfer.engines.approximate import laplace
 from pdeinfer.engines.approximate.importance import FEWEST_EFFECTIVE, Proposal, Weighted, weigh
-from pdeinfer.engines.approximate.population import MOST_ADAPTED, adapted
+from pdeinfer.engines.approximate.population import MOST_ADAPTED, adapted, patched
 from pdeinfer.engines.approximate.ridge import Ridge
 from pdeinfer.engines.approximate.stiff import sheared
 from pdeinfer.engines.approximate.straightening import Straightened
@@ -23,6 +24,7 @@ from pdeinfer.posterior.posterior import Posterior
 from pdeinfer.problem.settings import EngineSettings
 
 _NEARLY_RIGHT = 0.1  # the efficiency of a proposal's weights
+_PATCHED = 1000  # a further stream of random numbers
 _ANNEALING = 64, 256
 _MOST_ANNEALED = 8  # latents; beyond them a gradient is worth more than a batch of random steps
 
@@ -47,9 +49,12 @@ def run(posterior: Posterior, settings: EngineSettings, run: Run) -> Draws:
     while goes_on() and (route := next(routes, None)):
         if route.proposal is None:
             continue
-        options = {"stream": route.stream, "annealing": route.annealing}
-        weighted = weigh(posterior, route.proposal, run, least_efficiency=route.least_efficiency, **options)
-        if best.ridge.examined(weighted, route.proposal).passes(run) or weighted.interrupted or weighted.is_usable:
+        weighed = partial(weigh, posterior, run=run, least_efficiency=route.least_efficiency, annealing=route.annealing)
+        weighted = weighed(proposal := route.proposal, stream=route.stream)
+        if isinstance(proposal, Mixture) and weighted.lacks_only_tails(run):
+            second = weighed(other := patched(proposal, weighted), stream=route.stream + _PATCHED)
+            weighted, proposal = (second, other) if second.interrupted or second.passes(run) else (weighted, proposal)
+        if best.ridge.examined(weighted, proposal).passes(run) or weighted.interrupted or weighted.is_usable:
             best = replace(best, weighted=weighted)
             choice = f"importance sampling from {route.name}, as {reason}"
     if goes_on():

@@ -116,6 +116,12 @@ class Weighted:
     def pareto_k(self) -> float:
         return pareto_k(self.log_weights)
 
+    def lacks_only_tails(self, run: Run) -> bool:
+        """Return whether the draws are enough, and a few of them are too heavy."""
+        return (
+            self.resampled_ess >= run.ess and self.pareto_k >= pareto_limit(len(self.latents)) and not self.interrupted
+        )
+
     def passes(self, run: Run) -> bool:
         """Return whether all checks pass."""
         return all(check.passed for check in self.checks(run))

@@ -11,14 +11,15 @@ from typing import NamedTuple
 import numpy as np
 
 from pdeinfer.engines.approximate.annealing import Walkers
-from pdeinfer.engines.approximate.importance import effective_size, weigh
+from pdeinfer.engines.approximate.importance import Weighted, effective_size, weigh
 from pdeinfer.engines.execution.run import Run
 from pdeinfer.posterior.gaussian.low_rank import Gaussian
-from pdeinfer.posterior.gaussian.mixture import Mixture
+from pdeinfer.posterior.gaussian.mixture import HeavyTailed, Mixture
 from pdeinfer.posterior.posterior import Posterior
 
 MOST_ADAPTED = 30  # latents; a covariance of more takes longer to learn than a chain does to run
 _ROUNDS = 12
+_PATCHES = 64
 _WALKERS, _WALK = 256, 4
 _UNCOVERED = np.log(8.0)  # a weight, over the mean weight
 _MOST_ESCAPES = 0.008  # of the walkers
@@ -66,6 +67,14 @@ def adapted(posterior: Posterior, first: Mixture, run: Run) -> Adapted:
         shares = np.append(0.9 * fitted.shares, 0.1 * first.shares)
         proposals.append(Mixture(fitted.gaussians + first.gaussians, shares).defensive())
     return Adapted(proposals[-1], False)
+
+
+def patched(mixture: Mixture, weighted: Weighted) -> Mixture:
+    """Return the mixture with a further part at each of its heaviest draws, which show where it is thin."""
+    heaviest = weighted.latents[np.argsort(-weighted.log_weights)[:_PATCHES]]
+    nearest = (mixture.gaussians[index] for index in mixture.log_parts(heaviest).argmax(axis=0))
+    parts = [HeavyTailed(replace(each, mean=latent)) for each, latent in zip(nearest, heaviest, strict=True)]
+    return Mixture([*mixture.parts, *parts], np.append(0.85 * mixture.shares, np.full(len(parts), 0.15 / len(parts))))
 
 
 def _flattened(log_weights: np.ndarray, least_ess: float) -> np.ndarray:
