@@ -5,6 +5,12 @@
 A benchmark whose peer or data are missing is skipped, with the reason; docs/figures.md says how to install the peers.
 The whole takes about an hour, nearly all of it the peers'. `--quick` takes the first case of each. The status is 1 if
 a benchmark failed or none ran.
+
+The NumPyro peers need uv, and the others these environments:
+
+    micromamba create -y -n dolfinx -c conda-forge python=3.12 fenics-dolfinx petsc4py mpi4py mpich scipy
+    micromamba create -y -n hippylib -c conda-forge fenics=2019.1.0 matplotlib-base scipy pip
+    micromamba run -n hippylib pip install --no-deps hippylib
 """
 
 import argparse
