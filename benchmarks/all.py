@@ -2,7 +2,7 @@
 
     python benchmarks/all.py [NAME...] [--quick] [--log FILE]
 
-A benchmark whose peer or data are missing is skipped, with the reason; docs/figures.md says how to install the peers.
+A benchmark whose peer or data are missing is skipped, with the reason.
 The whole takes about an hour, nearly all of it the peers'. `--quick` takes the first case of each. The status is 1 if
 a benchmark failed or none ran.
 
