@@ -2,15 +2,17 @@
 
 import logging
 import time
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from pdeinfer import ranks
+from pdeinfer.engines.acceleration.pool import SURPLUS, Pool
 from pdeinfer.engines.execution.run import Draws, Run
 from pdeinfer.engines.refinement.estimate import Fit
-from pdeinfer.engines.surrogates.check import errors_at, spread
+from pdeinfer.engines.surrogates.check import spread
 from pdeinfer.engines.surrogates.emulator import Emulator
 from pdeinfer.errors import InferenceError
 from pdeinfer.posterior.posterior import Posterior
@@ -18,13 +20,11 @@ from pdeinfer.posterior.posterior import Posterior
 log = logging.getLogger(__name__)
 
 ROUND = 8  # training points
-_CANDIDATES = 1000
-_GROWTH = 1.5  # of the training points, after which the candidates are drawn anew
-_MEDIAN_OF_NORMAL = 0.6745  # of its size, in sd
 _ROUGH = 0.5  # the spread of the weights from which sampling is worth a try
 _MODE_ROUNDS = 4  # after which it is tried anyway, since the posterior may lie far from any mode
-_GOOD = 0.12  # and its forecast at which the emulator is frozen; a few far draws make the test find more
+_GOOD = 0.15  # and its forecast at which the emulator is frozen
 _MOST_NUMBERS = 4000  # values and gradients of one output; the kriging's cost grows with their cube
+_MOST_CANDIDATES = 2000  # in one round; their covariance grows with their square
 
 
 @dataclass
@@ -33,11 +33,12 @@ class Design:
 
     fit: Fit
     run: Run
-    reserve: int  # the solves for which time must be left
+    reserve: int  # the solves for which time and draws must be left
     points: list[np.ndarray] = field(default_factory=list)
     first_errors: np.ndarray = field(default_factory=lambda: np.zeros(0))  # with the model linear about the mode
     cut_short: bool = False
     _seconds: float = 0.0  # of a solve with its tangents, in the latest round
+    _misses: deque[np.ndarray] = field(default_factory=lambda: deque(maxlen=6 * ROUND))  # of the rows, in kriging sd
 
     def __post_init__(self) -> None:
         self._keep(self.fit.centre)
@@ -46,52 +47,82 @@ class Design:
             raise InferenceError(f"the {name} model could not be differentiated at the mode; try a finer mesh")
         self.emulated = self._emulated()
 
-    def train(self, sample: Callable[[Posterior], Draws]) -> None:
-        """Add rounds of points, each of which first tests the emulator of the rounds before."""
+    def train(self, sample: Callable[[Posterior, int], Draws]) -> Pool:
+        """Add rounds of points, each of which first tests the emulator of the rounds before. Return its draws."""
         error, rounds = np.inf, 0
-        while error > _ROUGH and rounds < _MODE_ROUNDS and self._may_go_on():
+        while error > _ROUGH and rounds < _MODE_ROUNDS and self._room and self._has_time():
             modes = self.fit.randomised_modes(self.emulated, self.run.rng(40, rounds := rounds + 1), ROUND, 0.01)
-            errors = self.add(ranks.agreed(np.array([*modes])))
-            self.first_errors = errors if rounds == 1 else self.first_errors
-            error = spread(errors)
-        error, sampled_on = np.inf, 0  # the randomised modes are not quite the posterior's draws
-        while error > _GOOD and self._may_go_on():
-            if len(self.points) > _GROWTH * sampled_on:
-                draws, sampled_on = sample(self.emulated), len(self.points)
-                if draws.interrupted:
-                    raise KeyboardInterrupt
-                candidates = np.unique(draws.thinned(_CANDIDATES), axis=0).astype(float)
-            error = self._add_least_known(candidates)
+            emulated, latents = self.emulated, ranks.agreed(np.array([*modes]))
+            errors = self._solve(latents) - emulated.misfit(latents)
+            errors = errors[~np.isnan(errors)]
+            self.first_errors, error = errors if rounds == 1 else self.first_errors, spread(errors)
+        while True:
+            draws, sampled_on = sample(self.emulated, int(SURPLUS * self.run.ess)), len(self.points)
+            if draws.interrupted:
+                raise KeyboardInterrupt
+            pool, error = Pool.of(draws, self.emulated, self.run), np.inf
+            converged = ranks.agreed(pool.serves(self.emulated))  # else new draws would be no better
+            while error > _GOOD and np.isnan(pool.solved).sum() > self.reserve + 2 * ROUND and self._has_time():
+                error = self._solve_least_known(pool)
+                grown = len(self.points) > sampled_on * (1 if converged else 1.5)
+                if grown and not ranks.agreed(pool.serves(self.emulated)):
+                    break
+            else:
+                return pool
 
-    def _add_least_known(self, draws: np.ndarray) -> float:
-        """Solve where the kriging is least sure. Its errors there scale its sd at the other draws to a forecast."""
+    def _solve_least_known(self, pool: Pool) -> float:
+        """Solve for the draws that tell most about all weights. Return the spread of errors that is then foreseen."""
+        unsolved = np.flatnonzero(np.isnan(pool.solved))
+        rows = np.sort(self.run.rng(42, len(unsolved)).permutation(unsolved)[:_MOST_CANDIDATES])
+        latents, logs = pool.draws.flat[rows], pool.log_weights(self.emulated)
+        weights = np.exp(logs - logs.max())
         emulator = self.emulated.model
         assert isinstance(emulator, Emulator)
-        covariance = emulator.kriging.covariance(self.emulated.split(draws)[0])
-        sd, chosen = np.sqrt(covariance.diagonal().clip(1e-30)), []
-        for _ in range(min(2 * ROUND, len(draws))):
-            chosen.append(best := int(covariance.diagonal().argmax()))
+        covariance = emulator.kriging.covariance(self.emulated.split(latents)[0])
+        predicted, sd = self.emulated.predict(latents), np.sqrt(covariance.diagonal().clip(1e-30))
+        stakes, chosen = weights[rows] * self._mean_squares(latents, predicted, sd) / sd**2, list[int]()
+        if not self._room:  # a solve then tells of its own draw alone
+            covariance = np.diag(sd**2)
+        for _ in range(2 * ROUND):
+            gains = covariance**2 @ stakes / covariance.diagonal().clip(1e-12 * sd.max() ** 2)
+            gains[chosen] = -1
+            chosen.append(best := int(gains.argmax()))
             covariance = covariance - np.outer(covariance[best], covariance[best]) / max(covariance[best, best], 1e-30)
-        count, errors = len(self.points), self.add(draws[chosen := ranks.agreed(chosen)])
-        if len(self.points) == count:  # there is nothing more to learn, and the test will tell
-            return 0.0
-        scale = np.median(np.abs(errors) / sd[chosen][: len(errors)]) / _MEDIAN_OF_NORMAL
-        log.info("its error is foreseen as %.2g", error := scale * np.sqrt(covariance.diagonal().clip(0).mean()))
+        chosen = ranks.agreed(chosen)
+        misfits = self._solve(latents[chosen])
+        for index, misfit in zip(chosen, misfits, strict=True):
+            pool.solved[(pool.draws.flat == latents[index]).all(axis=1)] = misfit
+            if np.isfinite(misfit):
+                self._misses.append((self.fit.posterior.predict(latents[[index]])[0] - predicted[index]) / sd[index])
+        squares = self._mean_squares(latents, predicted, np.sqrt(covariance.diagonal().clip(0)))
+        error = np.sqrt(np.average(squares, weights=weights[rows]) * weights[unsolved].sum() / weights.sum())
+        efficiency = weights.mean() ** 2 / np.mean(weights**2)
+        log.info("its error is foreseen as %.2g; the weights' efficiency was %.2f", error, efficiency)
         return ranks.agreed(float(error))
 
-    def add(self, latents: np.ndarray) -> np.ndarray:
-        """Solve at `latents` while there is time and room, and return the errors that the emulator made there."""
+    def _mean_squares(self, latents: np.ndarray, predicted: np.ndarray, sd: np.ndarray) -> np.ndarray:
+        """Of each draw's misfit, if the rows miss as they lately did. A draw with little noise feels that most."""
+        misfit = self.emulated.misfit_under
+        own = misfit(latents, predicted)
+        errors = [misfit(latents, predicted + sd[:, None] * miss) - own for miss in self._misses]
+        return np.mean(np.square(errors or [sd]), axis=0).clip(max=100)
+
+    def _solve(self, latents: np.ndarray) -> np.ndarray:
+        """Return the true misfits, or NaN if the time ran out. While there is room, they become training points."""
         self.run.progress(f"training the emulator: solve {len(self.points)}", None)
-        started, latents = time.monotonic(), latents[: self._room]
-        self.fit.model.solve_ahead(self.fit.posterior.split(latents)[0], lambda: not self._may_go_on(), tangents=True)
-        self._seconds = (time.monotonic() - started) / max(len(latents), 1)
-        errors: list[float] = []
-        for latent in () if self.cut_short else latents:
-            errors += list(errors_at(self.fit.posterior, self.emulated, latent[None], self.run))
-            self._keep(self.fit.posterior.split(latent)[0])
-        self.emulated = self._emulated()
-        log.info("%d training points; the last ones' errors were %s", len(self.points), np.round(errors, 2))
-        return np.array(errors)
+        started, own, room = time.monotonic(), self.fit.posterior.split(latents)[0], self._room
+        for part, tangents in ((own[:room], True), (own[room:], False)):
+            self.fit.model.solve_ahead(part, lambda: not self._has_time(), tangents=tangents)
+        self._seconds = (time.monotonic() - started) / len(latents)
+        if self.cut_short:
+            return np.full(len(latents), np.nan)
+        misfits = self.fit.posterior.misfit(latents)
+        errors = np.round(misfits - self.emulated.misfit(latents), 2).tolist()
+        for point in own[:room]:
+            self._keep(point)
+        self.emulated = self._emulated() if room else self.emulated
+        log.info("%d training points; the last solves showed the errors %s", len(self.points), errors)
+        return misfits
 
     def _keep(self, point: np.ndarray) -> None:
         linear = self.fit.model.linearize(point)
@@ -108,10 +139,10 @@ class Design:
         )
         return replace(posterior, model=model)
 
-    def _may_go_on(self) -> bool:
-        self.cut_short = ranks.agreed(bool(time.monotonic() + self.reserve * self._seconds > self.run.deadline))
-        return not self.cut_short and self._room > 0
+    def _has_time(self) -> bool:
+        self.cut_short |= ranks.agreed(bool(time.monotonic() + self.reserve * self._seconds > self.run.deadline))
+        return not self.cut_short
 
     @property
     def _room(self) -> int:
-        return _MOST_NUMBERS // (1 + self.fit.model.size) - len(self.points)
+        return max(_MOST_NUMBERS // (1 + self.fit.model.size) - len(self.points), 0)

@@ -38,20 +38,21 @@ def emulated(resolution: AtMode, engine: Callable[[Posterior, Run], Draws], run:
     posterior, solves = fit.posterior, int(np.clip(8 * fit.posterior.size, 24, 48))
     design = Design(fit, run, reserve=solves)
 
-    def sample(on: Posterior) -> Draws:
+    def sample(on: Posterior, ess: int) -> Draws:
         now = time.monotonic()
         deadline = max(run.deadline, now + 3 + _LEAST_SAMPLING * (now - started))
-        return ranks.agreed(engine(on, Run(run.seed, run.ess, deadline, run.progress)))
+        draws = ranks.agreed(engine(on, Run(run.seed, ess, deadline, run.progress)))
+        return replace(draws, checks=[check for check in draws.checks if check.name != "mode"])  # that of the emulator
 
     if resolution.settings.kind == "map":
         draws, checks = engine(posterior, run), []
     else:
-        name, advice = "Gaussian", 'Use engine = "auto", which trains an emulator.'
         if trains := resolution.settings.kind != "laplace":
             name, advice = "emulator", "Narrow the priors, or hold some unknowns constant."
-            design.train(sample)
-        draws = sample(design.emulated)
-        draws.checks[:] = [check for check in draws.checks if check.name != "mode"]  # that of the emulator
+            draws, exact = ranks.agreed(design.train(sample).weighted(design.emulated))
+        else:
+            name, advice = "Gaussian", 'Use engine = "auto", which trains an emulator.'
+            draws, exact = sample(design.emulated, run.ess), np.array(False)
         draws, check, solved = verified(
             posterior,
             design.emulated,
@@ -61,6 +62,7 @@ def emulated(resolution: AtMode, engine: Callable[[Posterior, Run], Draws], run:
             solves=solves,
             limit=_LIMIT,
             advice="Raise --max-time: the same command goes on from here." if design.cut_short else advice,
+            exact=exact,
         )
         checks = [check, *_predictions(posterior, design.emulated, solved, draws), modes.mode_note(fit.mode)]
         checks += [_gaussian(fit, draws, design.first_errors)] * trains

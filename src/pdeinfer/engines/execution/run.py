@@ -3,7 +3,7 @@
 import time
 from concurrent.futures import Executor
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -73,6 +73,23 @@ class Draws:
     details: dict[str, Any] = field(default_factory=dict)  # JSON values: tuning, iterations, evidence
     interrupted: bool = False
     model: ForwardModel | None = None  # through which the latents are to be read, if not the posterior's own
+
+    @property
+    def flat(self) -> np.ndarray:
+        """The latent vectors of all chains: (count, latent)."""
+        return self.latents.reshape(-1, self.latents.shape[2]).astype(float)
+
+    def taken(self, index: np.ndarray) -> "Draws":
+        """Return the draws at these places of each chain: (chain, count)."""
+        places = np.arange(len(index))[:, None], index
+        stats = {name: values[places] for name, values in self.stats.items()}
+        return replace(self, latents=self.latents[places], stats=stats, on_grid={})
+
+    def resampling(self, log_weights: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Return the index that applies weights, systematically within each chain, which keeps its order."""
+        weights = np.exp(log_weights - log_weights.max()).reshape(self.latents.shape[:2])
+        places = (np.arange(weights.shape[1]) + rng.random()) / weights.shape[1]
+        return np.array([np.searchsorted(each.cumsum() / each.sum(), places) for each in weights])
 
     def thinned(self, most: int) -> np.ndarray:
         """Return at most about so many of the latent vectors, evenly spread over the chains: (count, latent)."""

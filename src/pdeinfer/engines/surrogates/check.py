@@ -1,70 +1,86 @@
 """The one test of a frozen surrogate: its importance weights against true solves at new draws."""
 
+import logging
 from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 from scipy.special import chdtri
 
+from pdeinfer.engines.approximate.importance import effective_size
 from pdeinfer.engines.execution.run import Draws, Run
 from pdeinfer.interrupts import Overdue
 from pdeinfer.posterior.checks import Check
 from pdeinfer.posterior.model import Cost
 from pdeinfer.posterior.posterior import Posterior
 
+log = logging.getLogger(__name__)
+
 _NEGLIGIBLE = 0.03  # a spread of the weights below which applying them would only add the noise of resampling
 _FIRST, _HOPELESS = 12, 1.5  # so many costly solves with such a spread end the test, which has then failed
 _RIDGE = 1.0  # in units of one solve
 
 
-def spread(errors: np.ndarray) -> float:
-    """Return the relative sd of the weights that correct these errors of the misfit: a bound on any mean's shift."""
+def spread(errors: np.ndarray, exact: float = 0.0) -> float:
+    """Return the relative sd of the weights that correct these errors of the misfit: a bound on any mean's shift.
+
+    Beside the draws that they are a sample of, the share `exact` of all draws has no error.
+    """
     if len(errors) < 4 or not np.isfinite(errors).all():
         return np.inf
-    weights = np.exp(errors.min() - errors)
-    return float(weights.std(ddof=1) / weights.mean())
+    least = min(errors.min(), 0.0 if exact else np.inf)
+    weights, unit = np.exp(least - errors), np.exp(least) if exact else 0.0
+    variance = (1 - exact) * (weights.var(ddof=1) + exact * (weights.mean() - unit) ** 2)
+    return float(variance**0.5 / ((1 - exact) * weights.mean() + exact * unit))
 
 
 def errors_at(true: Posterior, surrogate: Posterior, latents: np.ndarray, run: Run) -> np.ndarray:
-    """Return the errors of the surrogate's misfit. Solves end when the time is up."""
-    if not _is_costly(true):
+    """Return the errors of the surrogate's misfit. Solves end when the time is up, and costly ones when hopeless."""
+    if true.model.traits.cost != Cost.SECONDS:
         with suppress(Overdue), run.enforced():
             return true.misfit(latents) - surrogate.misfit(latents)
         return np.zeros(0)
-    true.model.solve_ahead(true.split(latents)[0], lambda: run.out_of_time)
-    errors = []
-    for latent in latents:
+    errors = np.zeros(0)
+    for part in filter(len, np.split(latents, [_FIRST])):
+        true.model.solve_ahead(true.split(part)[0], lambda: run.out_of_time)
         if run.out_of_time:
             break
-        errors.append(true.misfit(latent[None])[0] - surrogate.misfit(latent[None])[0])
-    return np.array(errors)
-
-
-def _is_costly(true: Posterior) -> bool:
-    return true.model.traits.cost == Cost.SECONDS
+        errors = np.append(errors, true.misfit(part) - surrogate.misfit(part))
+        log.info("the test's errors are %s", errors.round(2).tolist())
+        if spread(errors) > _HOPELESS:
+            break
+    return errors
 
 
 def verified(
-    true: Posterior, surrogate: Posterior, draws: Draws, run: Run, *, name: str, solves: int, limit: float, advice: str
+    true: Posterior,
+    surrogate: Posterior,
+    draws: Draws,
+    run: Run,
+    *,
+    name: str,
+    solves: int,
+    limit: float,
+    advice: str,
+    exact: np.ndarray | bool = False,
 ) -> tuple[Draws, Check, np.ndarray]:
     """Return the draws with the weights applied, the check, and the draws that were solved for.
 
     The weights of all draws come from a regression of the solved ones' on the latents. What it cannot foresee, by
     cross-validation, is the error that is left. The test is on the upper 95% confidence bound of that error.
+    Where some draws are `exact`, being weighted by solves of their own, the others are tested and left as they are.
     """
     run.progress(f"testing the {name} on new solves", None)
-    flat = draws.latents.reshape(-1, true.size).astype(float)
-    chosen = run.rng(41).choice(len(flat), min(solves, len(flat)), replace=False)
-    errors = errors_at(true, surrogate, flat[chosen[: _FIRST if _is_costly(true) else None]], run)
-    if _is_costly(true) and len(errors) == _FIRST and spread(errors) > _HOPELESS:
-        chosen = chosen[:_FIRST]
-    elif _is_costly(true):
-        errors = np.append(errors, errors_at(true, surrogate, flat[chosen[len(errors) :]], run))
-    if len(errors) < len(chosen):
+    flat, share = draws.flat, float(np.mean(exact))
+    untested = np.flatnonzero(~np.broadcast_to(exact, len(flat)))
+    chosen = run.rng(41).choice(untested, min(solves, len(untested)), replace=False)
+    errors = errors_at(true, surrogate, flat[chosen], run)
+    if len(errors) < len(chosen) and run.out_of_time:
         detail = f"the time ran out after {len(errors)} of the {solves} solves that test it"
         return draws, Check(name, False, detail, "Raise --max-time: the same command goes on from here."), flat[:0]
-    error, applied = spread(errors), ""
-    if _NEGLIGIBLE < error < np.inf and 3 * true.size <= len(errors):
+    chosen, applied = chosen[: len(errors)], ""
+    error = spread(errors, share if len(errors) == solves else 0.0)
+    if _NEGLIGIBLE < error < np.inf and 3 * true.size <= len(errors) and not share:
         foreseen, left = _regressed(flat, chosen, errors)
         if spread(left) < error:
             draws, applied = (
@@ -90,19 +106,6 @@ def _regressed(latents: np.ndarray, solved: np.ndarray, errors: np.ndarray) -> t
 
 
 def _resampled(draws: Draws, log_weights: np.ndarray, run: Run) -> Draws:
-    """Systematically within each chain, which keeps its order."""
-    chains, count = draws.latents.shape[:2]
-    weights = np.exp(log_weights - log_weights.max()).reshape(chains, count)
-    places = (np.arange(count) + run.rng(44).random()) / count
-    index = (
-        np.arange(chains)[:, None],
-        np.array([np.searchsorted(each.cumsum() / each.sum(), places) for each in weights]),
-    )
-    efficiency = weights.mean() ** 2 / np.mean(weights**2)
-    return replace(
-        draws,
-        latents=draws.latents[index],
-        stats={name: values[index] for name, values in draws.stats.items()},
-        on_grid={},
-        ess={name: efficiency * ess for name, ess in draws.ess.items()},
-    )
+    efficiency = effective_size(log_weights) / len(log_weights)
+    ess = {name: efficiency * each for name, each in draws.ess.items()}
+    return replace(draws.taken(draws.resampling(log_weights, run.rng(44))), ess=ess)

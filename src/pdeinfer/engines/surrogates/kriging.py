@@ -53,7 +53,7 @@ class Kriging:
 
     def coefficients(self, values: np.ndarray, gradients: np.ndarray) -> np.ndarray:
         """Return the interpolant of these values and gradients, as (features, outputs)."""
-        _, root, trend = self._factors()
+        _, root, trend = self._factors
         white = linalg.solve_triangular(root, self._stacked(values, gradients), lower=True, check_finite=False)
         linear = np.linalg.pinv(trend) @ white
         rest = linalg.solve_triangular(root, white - trend @ linear, lower=True, trans="T", check_finite=False)
@@ -66,16 +66,16 @@ class Kriging:
         reach = xp.sqrt(5 * xp.einsum("cpi,cpi->cp", apart, apart) + 1e-30)
         decay = xp.exp(-reach)
         by_gradients = ((5 / 3 * (1 + reach) * decay)[..., None] * apart).reshape(len(x), self.points.size)
-        return xp.hstack([(1 + reach + reach**2 / 3) * decay, by_gradients, xp.ones((len(x), 1)), x])
+        return xp.hstack([_matern(reach, decay), by_gradients, xp.ones((len(x), 1)), x])
 
     def covariance(self, inputs: np.ndarray) -> np.ndarray:
         """Return that of the interpolant's errors at these inputs, up to a factor."""
-        _, root, trend = self._factors()
+        _, root, trend = self._factors
         features, x = self.features(inputs), self._placed(inputs)
         white = linalg.solve_triangular(root, features[:, : len(root)].T, lower=True, check_finite=False)
         untold = features[:, len(root) :].T - trend.T @ white  # of the trend
         reach = 5**0.5 * cdist(x, x)
-        prior = (1 + reach + reach**2 / 3) * np.exp(-reach)
+        prior = _matern(reach, np.exp(-reach))
         return prior - white.T @ white + untold.T @ np.linalg.pinv(trend.T @ trend, hermitian=True) @ untold
 
     def _placed(self, inputs: Array, xp: Any = np) -> Array:
@@ -104,6 +104,7 @@ class Kriging:
         by_x = np.linalg.inv(self.metric) @ (gradients / self._slopes)
         return np.vstack([values, by_x.reshape(self.points.size, values.shape[1])])
 
+    @cached_property
     def _factors(self) -> tuple[float, np.ndarray, np.ndarray]:
         """The log determinant in the likelihood, the covariance's root, and the trend whitened by it."""
         count, size = self.points.shape
@@ -117,10 +118,14 @@ class Kriging:
 
     def _deviance(self, values: np.ndarray, gradients: np.ndarray) -> float:
         """Twice the negative restricted log likelihood, with the variance at its best."""
-        volume, root, trend = self._factors()
+        volume, root, trend = self._factors
         white = linalg.solve_triangular(root, self._stacked(values, gradients), lower=True, check_finite=False)
         rest = white - trend @ (np.linalg.pinv(trend) @ white)
         return volume + (len(trend) - trend.shape[1]) * np.log(np.sum(rest**2) + 1e-300)
+
+
+def _matern(reach: Array, decay: Array) -> Array:
+    return (1 + reach + reach**2 / 3) * decay
 
 
 def _rates(points: np.ndarray, gradients: np.ndarray) -> np.ndarray:

@@ -17,7 +17,7 @@ from pdeinfer.stokes import Flow, FreeSlip, Mesh, Options, Stokes
 # Of the residual. Newton's last step must be small too, so velocities are better than this.
 TOLERANCE = {2: 1e-5, 3: 1e-4}
 SETTLED = 3e-3  # the change of the readings in a whole Newton step, after which about a tenth of that is left
-DERIVATIVE_TOLERANCE = {2: 1e-5, 3: 1e-3}
+DERIVATIVE_TOLERANCE = 1e-3
 
 
 class MantleFlow(FlowSolver):
@@ -38,7 +38,7 @@ class MantleFlow(FlowSolver):
         dim, structure = earth.geometry.dim, Structure(earth, 2.0 ** max(-refine, 0))
         with refusing("mantle.mesh"):
             stokes = Stokes(mesh or mesh_of(structure, 2.0**-refine), FreeSlip())
-        super().__init__(stokes, Options(rtol=tolerance or TOLERANCE[dim]), tolerance or DERIVATIVE_TOLERANCE[dim])
+        super().__init__(stokes, Options(rtol=tolerance or TOLERANCE[dim]), tolerance or DERIVATIVE_TOLERANCE)
         self.earth, self.share, self._settles = earth, share, tolerance is None
         self.medium = Medium(structure, self.stokes)
         self.operator = ObservationOperator(layout, self.stokes, self.medium)

@@ -64,6 +64,19 @@ def _transpose(first: int, last: int, values: np.ndarray, packed: np.ndarray, of
                     target[point, np.uint64(offset + i), np.uint64(lane)] = cell[point, i]
 
 
+@sparse.kernel
+def _add_cells(blocks: np.ndarray, slots: np.ndarray, matrices: np.ndarray, unit: tuple[int, ...]) -> None:
+    width = len(unit)
+    count = matrices.shape[1] // width
+    for cell in range(len(slots)):
+        for i in range(count):
+            for j in range(count):
+                slot = np.uint64(slots[cell, i * count + j])
+                for a in range(width):
+                    for b in range(width):
+                        blocks[slot, a, b] += matrices[cell, np.uint64(i * width + a), np.uint64(j * width + b)]
+
+
 def pack(values: np.ndarray | Sequence[np.ndarray], dtype: str) -> np.ndarray:
     """Lay out one or more arrays (cells, points, ...) as (batches, points, all their values, lanes), flat.
 
@@ -123,7 +136,5 @@ class Batches:
         blocks = matrix.data.reshape(-1)
         self.run(kernels.matrix, coefficients, packed_slots, blocks, anisotropic=anisotropic, scalar=scalar)
         if extra is not None:
-            extra = extra.reshape(len(slots), -1, width, self.nodes.cells.shape[1], width)
-            for a, b in np.ndindex(width, width):
-                matrix.data[:, a, b] += np.bincount(slots.ravel(), extra[:, :, a, :, b].ravel(), pairs.nnz)
+            _add_cells(matrix.data, slots, np.ascontiguousarray(extra), (0,) * width)
         return matrix

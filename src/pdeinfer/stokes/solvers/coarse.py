@@ -13,6 +13,7 @@ from pdeinfer.linalg.amg import Solve, gamg_cycle, pyamg_cycle
 from pdeinfer.linalg.blocks import pattern
 from pdeinfer.linalg.multifrontal import Multifrontal
 from pdeinfer.linalg.parallel import Comm, Scatter, allreduce, gather, orthonormal
+from pdeinfer.linalg.sparse import add_at
 from pdeinfer.stokes.discretisation.boundary import Constraints
 from pdeinfer.stokes.discretisation.nodes import Nodes
 
@@ -67,19 +68,20 @@ class CoarseSolver:
         Springs at a few nodes hold the null space. They carry no force, because the load is made orthogonal to it.
         """
         nodes, width = self.constraints.nodes, self.constraints.width
-        matrix = nodes.condensed(matrix)
-        projectors, diagonal = self.constraints.projectors(), matrix.diagonal().reshape(-1, width)
+        matrix = nodes.condensed(matrix) if nodes.hanging.nnz else matrix.copy()
+        rows, blocks = np.repeat(np.arange(nodes.size, dtype=np.int32), np.diff(matrix.indptr)), matrix.data
+        centre, diagonal = np.flatnonzero(rows == matrix.indices), np.zeros((nodes.size, width))
+        projectors, diagonal[rows[centre]] = self.constraints.projectors(), blocks.diagonal(axis1=1, axis2=2)[centre]
         stiffness = np.where(diagonal < 0, diagonal, diagonal.clip(0).mean(axis=1, keepdims=True))  # < 0 for a pressure
-        rows, blocks = np.repeat(np.arange(nodes.size), np.diff(matrix.indptr)), matrix.data.copy()
         held = np.trace(projectors, axis1=1, axis2=2) < width - 0.5
-        near = np.flatnonzero(held[rows] | held[matrix.indices])
+        near = np.flatnonzero(np.repeat(held, np.diff(matrix.indptr)) | held.take(matrix.indices))
         blocks[near] = projectors[rows[near]] @ blocks[near] @ projectors[matrix.indices[near]]
         springs = np.eye(width) - projectors
         for node, component in (divmod(pin, width) for pin in _pinned_dofs(self.comm, self.null)):
             springs[node] += np.outer(projectors[node, component], projectors[node, component])
-        centre = np.flatnonzero(rows == matrix.indices)
-        blocks[centre] += (springs * stiffness[:, None])[rows[centre]]
-        return sp.bsr_array((blocks, matrix.indices, matrix.indptr), shape=matrix.shape)
+        centre = centre[springs.any(axis=(1, 2))[rows[centre]]]
+        blocks[centre] += springs[rows[centre]] * stiffness[rows[centre], None]
+        return matrix
 
 
 def _pinned_dofs(comm: Comm, null: np.ndarray) -> np.ndarray:
@@ -132,5 +134,6 @@ def _factor(blocks: sp.bsr_array, nodes: Nodes, numbers: np.ndarray) -> Solve:
     if comm.rank:
         return lambda nothing: nothing
     storage, positions = plans[width]
-    solve = storage.factor_unchecked(np.bincount(positions, entries.ravel(), storage.size))
+    add_at(values := np.zeros((storage.size, 1)), positions, entries.reshape(-1, 1))
+    solve = storage.factor_unchecked(values)
     return lambda load: solve(load.reshape(1, len(load), -1)).reshape(load.shape)
