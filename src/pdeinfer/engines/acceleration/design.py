@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 ROUND = 8  # training points
 _ROUGH = 0.5  # the spread of the weights from which sampling is worth a try
 _MODE_ROUNDS = 4  # after which it is tried anyway, since the posterior may lie far from any mode
-_GOOD = 0.15  # and its forecast at which the emulator is frozen
+_FAIR, _GOOD = 0.35, 0.15  # its forecasts at which the final sample is drawn, and at which the emulator is frozen
 _MOST_NUMBERS = 4000  # values and gradients of one output; the kriging's cost grows with their cube
 _MOST_CANDIDATES = 2000  # in one round; their covariance grows with their square
 
@@ -56,19 +56,31 @@ class Design:
             errors = self._solve(latents) - emulated.misfit(latents)
             errors = errors[~np.isnan(errors)]
             self.first_errors, error = errors if rounds == 1 else self.first_errors, spread(errors)
+        error, known = np.inf, 0  # the randomised modes are not quite the posterior's draws
+        while error > _FAIR and known < len(self.points) and self._room and self._has_time():
+            known = len(self.points)
+            error = self._improve(self._pool(sample, 0.5), _FAIR, Pool.is_even)
         while True:
-            draws, sampled_on = sample(self.emulated, int(SURPLUS * self.run.ess)), len(self.points)
-            if draws.interrupted:
-                raise KeyboardInterrupt
-            pool, error = Pool.of(draws, self.emulated, self.run), np.inf
-            converged = ranks.agreed(pool.serves(self.emulated))  # else new draws would be no better
-            while error > _GOOD and np.isnan(pool.solved).sum() > self.reserve + 2 * ROUND and self._has_time():
-                error = self._solve_least_known(pool)
-                grown = len(self.points) > sampled_on * (1 if converged else 1.5)
-                if grown and not ranks.agreed(pool.serves(self.emulated)):
-                    break
-            else:
+            pool, known = self._pool(sample, SURPLUS), len(self.points)
+            renewable = self._room and ranks.agreed(pool.serves(self.emulated))  # else new draws would be no better
+            self._improve(pool, _GOOD, Pool.serves if renewable else lambda *_: True)
+            if not renewable or self.cut_short or known == len(self.points) or ranks.agreed(pool.serves(self.emulated)):
                 return pool
+
+    def _pool(self, sample: Callable[[Posterior, int], Draws], share: float) -> Pool:
+        draws = sample(self.emulated, int(np.ceil(share * self.run.ess)))
+        if draws.interrupted:
+            raise KeyboardInterrupt
+        return Pool.of(draws, self.emulated, self.run)
+
+    def _improve(self, pool: Pool, aim: float, serves: Callable[[Pool, Posterior], bool]) -> float:
+        """Solve for draws until the error that is foreseen, and returned, is within `aim`, or new draws are needed."""
+        error = np.inf
+        while error > aim and np.isnan(pool.solved).sum() > self.reserve + 2 * ROUND and self._has_time():
+            error = self._solve_least_known(pool)
+            if not ranks.agreed(serves(pool, self.emulated)):
+                break
+        return error
 
     def _solve_least_known(self, pool: Pool) -> float:
         """Solve for the draws that tell most about all weights. Return the spread of errors that is then foreseen."""

@@ -38,10 +38,13 @@ class Pool:
     def log_weights(self, emulated: Posterior) -> np.ndarray:
         return self.proposed - np.where(np.isfinite(self.solved), self.solved, emulated.misfit(self.draws.flat))
 
+    def is_even(self, emulated: Posterior) -> bool:
+        """Return whether the weights vary little."""
+        return effective_size(self.log_weights(emulated)) >= _LEAST_EFFICIENCY * len(self.solved)
+
     def serves(self, emulated: Posterior) -> bool:
-        """Return whether the weights are still even enough."""
-        efficiency = effective_size(self.log_weights(emulated)) / len(self.solved)
-        return efficiency >= _LEAST_EFFICIENCY and self.weighted(emulated)[0].checks[-1].passed
+        """Return whether it could be the result."""
+        return self.is_even(emulated) and self.weighted(emulated)[0].checks[-1].passed
 
     def weighted(self, emulated: Posterior) -> tuple[Draws, np.ndarray]:
         """Return the draws with their weights applied, and which of them have exact ones."""
