@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 import pdeinfer
+from pdeinfer.engines.acceleration.pool import Pool
 from pdeinfer.engines.execution.run import Draws, Run
 from pdeinfer.engines.surrogates.by_table import ByTable
-from pdeinfer.engines.surrogates.check import verified
+from pdeinfer.engines.surrogates.check import spread, verified
 from pdeinfer.engines.surrogates.emulator import Emulator
 from pdeinfer.engines.surrogates.polynomial import Interpolant, Region, Spreads
 from pdeinfer.posterior.model import Observable, Wrapper
@@ -145,7 +146,7 @@ class Distorted(Wrapper):
         return self.gain * self.model.observe(latents) + self.offset
 
 
-def judged(seed, **distortion):
+def judged(seed, exact=False, **distortion):
     """The true posterior of each latent is N(0, 1 / 101). The draws are exact for the distorted model."""
     data = [{"table": {"value": [0.0, 0.0]}, "noise": 0.1}]
     problem = pdeinfer.Problem(
@@ -157,7 +158,7 @@ def judged(seed, **distortion):
     latents = np.random.default_rng(seed).normal(
         -100 * model.gain * model.offset / precision, precision**-0.5, (2, 2000, 2)
     )
-    keys = {"name": "surrogate", "solves": 48, "limit": 0.3, "advice": ""}
+    keys = {"name": "surrogate", "solves": 48, "limit": 0.3, "advice": "", "exact": exact}
     return verified(true, replace(true, model=model), Draws("exact", latents, []), Run(seed), **keys)[:2]
 
 
@@ -168,6 +169,35 @@ def test_a_surrogate_that_narrows_the_posterior_by_a_third_fails():
 def test_the_weights_of_the_new_solves_undo_a_shift():
     draws, check = judged(0, offset=0.03)
     assert check.passed and np.abs(draws.latents.mean(axis=(0, 1))).max() < 0.006
+
+
+def test_exact_draws_dilute_the_error_of_the_others_and_hide_none():
+    tenth, nearly_all = np.arange(4000) % 10 == 0, np.arange(4000) % 80 > 0
+    assert not any(judged(seed, tenth, gain=1.5)[1].passed for seed in range(20))
+    assert judged(0, nearly_all, gain=1.5)[1].passed
+
+
+@pytest.mark.parametrize(("bias", "exact"), [(0.0, 0.0), (0.0, 0.6), (0.8, 0.3), (-0.8, 0.9)])
+def test_the_spread_with_exact_draws_is_that_of_all_weights(bias, exact):
+    errors = np.random.default_rng(0).normal(bias, 0.3, 1000)
+    weights = np.append(np.exp(-errors), np.ones(round(1000 * exact / (1 - exact))))
+    assert spread(errors, exact) == pytest.approx(weights.std() / weights.mean(), rel=2e-3)
+
+
+def test_a_pool_of_wrong_draws_is_put_right_by_its_solves():
+    """The true posterior is N(0, 1 / 101), and the draws are 0.3 sd off."""
+    data = [{"table": {"value": [0.0]}, "noise": 0.1}]
+    true = pdeinfer.posterior_of(pdeinfer.Problem(unknowns={"a": "Normal(0, 1)"}, data=data, model=lambda p: [p["a"]]))
+    wrong = replace(true, model=Distorted(true.model, offset=-0.03))
+    latents = np.random.default_rng(0).normal(3 / 101, 101**-0.5, (4, 5000, 1))
+    pool = Pool.of(Draws("exact", latents, []), wrong, Run(ess=1000))
+    assert pool.weighted(wrong)[0].flat.mean() == pytest.approx(0.03, abs=0.01)
+    pool.solved[:] = true.misfit(pool.draws.flat)
+    draws, exact = pool.weighted(wrong)
+    assert exact.all() and (draws.flat.mean(), draws.flat.std()) == pytest.approx((0, 0.1), abs=0.01)
+    assert pool.serves(wrong) and 1000 < draws.ess["a"] < 2200
+    pool.solved[:] = replace(true, model=Distorted(true.model, offset=0.1)).misfit(pool.draws.flat)
+    assert not pool.is_even(wrong) and not pool.weighted(wrong)[0].checks[-1].passed
 
 
 def test_a_decay_over_many_orders_of_magnitude_is_interpolated_by_its_logarithm():

@@ -11,6 +11,7 @@ import pytest
 from scipy.interpolate import RectBivariateSpline
 
 import pdeinfer
+from pdeinfer.engines.acceleration import design
 from pdeinfer.engines.execution.run import Run
 from pdeinfer.engines.refinement.at_mode import fitted
 from pdeinfer.linalg import threads
@@ -30,7 +31,9 @@ def result():
     return pdeinfer.infer(pdeinfer.load(SMALL))
 
 
-def test_the_draws_match_quadrature_over_true_solves(result):
+@pytest.fixture(scope="module")
+def moments(result):
+    """By quadrature over true solves."""
     posterior, latents = pdeinfer.posterior_of(result.problem), result.latents.values.reshape(-1, 2)
     knots = latents.mean(axis=0)[:, None] + latents.std(axis=0)[:, None] * np.linspace(-5, 5, 11)
     solved = posterior.predict(np.stack(np.meshgrid(*knots, indexing="ij"), -1).reshape(-1, 2)).T.reshape(2, 11, 11)
@@ -39,10 +42,19 @@ def test_the_draws_match_quadrature_over_true_solves(result):
     grid = np.array(np.meshgrid(*fine, indexing="ij"))
     weights = np.exp(-np.sum(((rows - posterior.noise.observed[:, None, None]) / 3) ** 2 + grid**2, axis=0) / 2).ravel()
     mean = np.average(grid.reshape(2, -1), 1, weights)
-    sd = np.sqrt(np.diag(np.cov(grid.reshape(2, -1), aweights=weights)))
+    return mean, np.sqrt(np.diag(np.cov(grid.reshape(2, -1), aweights=weights)))
+
+
+@pytest.mark.parametrize("training_points", [None, 2])
+def test_the_draws_match_quadrature_even_if_the_emulator_cannot_grow(result, moments, training_points, monkeypatch):
+    if training_points:
+        monkeypatch.setattr(design, "_MOST_NUMBERS", 3 * training_points)
+        result = pdeinfer.infer(result.problem, ess=100)
+    (mean, sd), latents = moments, result.latents.values.reshape(-1, 2)
     assert np.abs((latents.mean(axis=0) - mean) / sd).max() < 0.2
     assert latents.std(axis=0) == pytest.approx(sd, rel=0.15)
-    assert {check.name: check.passed for check in result.checks}["emulator"]
+    passed = {check.name: check.passed for check in result.checks}
+    assert passed["emulator"] and passed["weighted draws"]
 
 
 def test_the_mesh_check_estimates_how_far_a_finer_mesh_moves_the_mode(result, monkeypatch):

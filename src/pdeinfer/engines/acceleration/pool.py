@@ -14,6 +14,7 @@ from pdeinfer.posterior.checks import Check
 from pdeinfer.posterior.posterior import Posterior
 
 SURPLUS = 2.5  # draws for each effective one that is asked for
+_FEWEST = 250
 _LEAST_EFFICIENCY = 0.7  # of the weights, below which the emulator that was sampled may have missed a tail
 
 
@@ -30,7 +31,7 @@ class Pool:
     def of(draws: Draws, emulated: Posterior, run: Run) -> "Pool":
         """Return the draws of `emulated`, thinned to be nearly independent."""
         chains, count = draws.latents.shape[:2]
-        kept = np.linspace(0, count - 1, min(count, int(np.ceil(SURPLUS * run.ess / chains)))).astype(int)
+        kept = np.linspace(0, count - 1, min(count, int(np.ceil(max(SURPLUS * run.ess, _FEWEST) / chains)))).astype(int)
         draws = draws.taken(np.tile(kept, (chains, 1)))
         misfits = emulated.misfit(draws.flat)
         return Pool(draws, run, misfits, np.full(len(misfits), np.nan))
@@ -48,7 +49,7 @@ class Pool:
 
     def weighted(self, emulated: Posterior) -> tuple[Draws, np.ndarray]:
         """Return the draws with their weights applied, and which of them have exact ones."""
-        index = self.draws.resampling(self.log_weights(emulated), self.run.rng(46))
+        index = self.draws.resampling(self.log_weights(emulated), self.run.rng(47))
         draws = self.draws.taken(index)
         exact = np.take_along_axis(np.isfinite(self.solved).reshape(index.shape), index, axis=1).ravel()
         scalars, repeats = emulated.scalars(draws.latents), np.unique(draws.flat, axis=0, return_counts=True)[1]
