@@ -38,6 +38,7 @@ class Design:
     first_errors: np.ndarray = field(default_factory=lambda: np.zeros(0))  # with the model linear about the mode
     cut_short: bool = False
     _seconds: float = 0.0  # of a solve with its tangents, in the latest round
+    _patience: int = 10  # the draws of a chain for each effective one, after which the emulator is blamed
     _misses: deque[np.ndarray] = field(default_factory=lambda: deque(maxlen=6 * ROUND))  # of the rows, in kriging sd
 
     def __post_init__(self) -> None:
@@ -47,8 +48,11 @@ class Design:
             raise InferenceError(f"the {name} model could not be differentiated at the mode; try a finer mesh")
         self.emulated = self._emulated()
 
-    def train(self, sample: Callable[[Posterior, int], Draws]) -> Pool:
-        """Add rounds of points, each of which first tests the emulator of the rounds before. Return its draws."""
+    def train(self, sample: Callable[[Posterior, int, float], Draws]) -> Pool:
+        """Add rounds of points, each of which first tests the emulator of the rounds before. Return its draws.
+
+        `sample` takes the ESS that is wanted, and the most draws of a chain.
+        """
         error, rounds = np.inf, 0
         while error > _ROUGH and rounds < _MODE_ROUNDS and self._room and self._has_time():
             modes = self.fit.randomised_modes(self.emulated, self.run.rng(40, rounds := rounds + 1), ROUND, 0.01)
@@ -62,13 +66,18 @@ class Design:
             error = self._improve(self._pool(sample, 0.5), _FAIR, Pool.is_even)
         while True:
             pool, known = self._pool(sample, SURPLUS), len(self.points)
+            if "out_of_draws" in pool.draws.details and self._has_time():  # chains may stick where the emulator errs
+                self._improve(pool, _FAIR, Pool.is_even)
+                self._patience *= 2
+                continue
             renewable = self._room and ranks.agreed(pool.serves(self.emulated))  # else new draws would be no better
             self._improve(pool, _GOOD, Pool.serves if renewable else lambda *_: True)
             if not renewable or self.cut_short or known == len(self.points) or ranks.agreed(pool.serves(self.emulated)):
                 return pool
 
-    def _pool(self, sample: Callable[[Posterior, int], Draws], share: float) -> Pool:
-        draws = sample(self.emulated, int(np.ceil(share * self.run.ess)))
+    def _pool(self, sample: Callable[[Posterior, int, float], Draws], share: float) -> Pool:
+        ess = int(np.ceil(share * self.run.ess))
+        draws = sample(self.emulated, ess, self._patience * max(ess, 200))
         if draws.interrupted:
             raise KeyboardInterrupt
         return Pool.of(draws, self.emulated, self.run)

@@ -38,10 +38,10 @@ def emulated(resolution: AtMode, engine: Callable[[Posterior, Run], Draws], run:
     posterior, solves = fit.posterior, int(np.clip(8 * fit.posterior.size, 24, 48))
     design = Design(fit, run, reserve=solves)
 
-    def sample(on: Posterior, ess: int) -> Draws:
+    def sample(on: Posterior, ess: int, most_draws: float = np.inf) -> Draws:
         now = time.monotonic()
         deadline = max(run.deadline, now + 3 + _LEAST_SAMPLING * (now - started))
-        draws = ranks.agreed(engine(on, Run(run.seed, ess, deadline, run.progress)))
+        draws = ranks.agreed(engine(on, Run(run.seed, ess, deadline, run.progress, most_draws=most_draws)))
         return replace(draws, checks=[check for check in draws.checks if check.name != "mode"])  # that of the emulator
 
     if resolution.settings.kind == "map":

@@ -39,6 +39,7 @@ class Run:
     solves_remotely: bool = False  # whether the model itself sends each solve to the user's executor
     collective: bool = False  # whether all MPI ranks go by the first one's clock
     search: Search | None = None  # once it has been made
+    most_draws: float = np.inf  # of a chain; unlike the deadline, this gives the same result every time
 
     @property
     def start(self) -> np.ndarray | None:

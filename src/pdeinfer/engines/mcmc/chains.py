@@ -152,10 +152,13 @@ class _Chains:
                 break
             if convergence.reached:
                 return
+            if self.record.made >= self.run.most_draws:
+                self.details["out_of_draws"] = True
+                return
             self.expected = self.record.made * np.clip(1.08 * convergence.shortfall, 1.2, 1000)
             # A shortfall of R-hat is a rough guide, but many effective draws say well how many more are needed.
             well_measured = self.run.ess / convergence.shortfall > 1000
-            self.target = min(self.expected, self.record.made * (100 if well_measured else 2))
+            self.target = min(self.expected, self.record.made * (100 if well_measured else 2), self.run.most_draws)
         if not self.record.made:
             raise KeyboardInterrupt
         self.details["stopped_early"] = True

@@ -28,11 +28,12 @@ def run(posterior: Posterior, settings: EngineSettings, run: Run) -> Draws:
 
 
 def sample(name: str, posterior: Posterior, settings: EngineSettings, run: Run, modes: Modes | None = None) -> Draws:
-    """Run chains of hmc or nuts, by `name`. `modes` are those that are known already."""
+    """Run chains of hmc or nuts, by `name`. `modes` are those whose Gaussians have failed as a proposal."""
     chains, model = chain_count(settings.chains), posterior.model
     if not isinstance(model, ConditionallyLinear):
-        modes = (modes or Modes(posterior, settings, run)).search()
-        (sampler, points), checks = _whitened(name, posterior, settings, run, chains, modes.mixture), modes.checks
+        found = (modes or Modes(posterior, settings, run)).search()
+        sampler, points = _whitened(name, posterior, settings, run, chains, found.mixture, modes is not None)
+        checks = found.checks
     else:
         sampler, points, checks = _layered(name, posterior, settings, run, chains)
     draws = run_chains(name, posterior, sampler, points, run)
@@ -42,7 +43,7 @@ def sample(name: str, posterior: Posterior, settings: EngineSettings, run: Run, 
 
 
 def _whitened(
-    name: str, posterior: Posterior, settings: EngineSettings, run: Run, chains: int, found: Mixture
+    name: str, posterior: Posterior, settings: EngineSettings, run: Run, chains: int, found: Mixture, failed: bool
 ) -> tuple[Hamiltonian, np.ndarray]:
     heaviest = found.gaussians[0]
     informed = np.abs(heaviest.values) > _INFORMED
@@ -52,7 +53,7 @@ def _whitened(
         sampler = replace(sampler, modes=found.defensive())
     points = starts.around_modes(posterior, found, chains, run)
     self_tuning = settings.mass is None and settings.step_size is None
-    if self_tuning and metric_adaptation.needs_learning(posterior, found, run):
+    if self_tuning and metric_adaptation.needs_learning(posterior, found, run, failed=failed):
         return metric_adaptation.learned(sampler, points, run)
     return sampler, points
 

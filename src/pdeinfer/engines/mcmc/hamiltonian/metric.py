@@ -23,11 +23,14 @@ _ROUNDS = (20, 20, 40)  # draws a chain
 _HESSIANS = 64
 
 
-def needs_learning(posterior: Posterior, found: Mixture, run: Run) -> bool:
-    """Return whether the Laplace approximation is a poor metric, and a better one is affordable."""
+def needs_learning(posterior: Posterior, found: Mixture, run: Run, *, failed: bool) -> bool:
+    """Return whether the Laplace approximation is a poor metric, and a better one is affordable.
+
+    It is if it has `failed` as a proposal: a few of its draws may weigh evenly, and still miss a whole arm.
+    """
     mode = found.gaussians[0].mean
     affordable = posterior.size <= _MOST_LATENTS and affords_jacobian(posterior, posterior.linearize(mode), 100)
-    return affordable and weigh(posterior, found.defensive(), run, count=256).efficiency < 0.05
+    return affordable and (failed or weigh(posterior, found.defensive(), run, count=256).efficiency < 0.05)
 
 
 def learned(sampler: Hamiltonian, starts: np.ndarray, run: Run) -> tuple[Hamiltonian, np.ndarray]:
