@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from pdeinfer import ranks
-from pdeinfer.engines.acceleration.pool import SURPLUS, Pool
+from pdeinfer.engines.acceleration.pool import Pool
 from pdeinfer.engines.execution.run import Draws, Run
 from pdeinfer.engines.refinement.estimate import Fit
 from pdeinfer.engines.surrogates.check import spread
@@ -23,7 +23,8 @@ ROUND = 8  # training points
 _ROUGH = 0.5  # the spread of the weights from which sampling is worth a try
 _MODE_ROUNDS = 4  # after which it is tried anyway, since the posterior may lie far from any mode
 _FAIR, _GOOD = 0.35, 0.15  # its forecasts at which the final sample is drawn, and at which the emulator is frozen
-_MOST_NUMBERS = 4000  # values and gradients of one output; the kriging's cost grows with their cube
+_ROUGH_ESS, _FINAL_ESS = 0.5, 4.0  # of the samples that pools are thinned from, over the ESS that is asked for
+_MOST_NUMBERS = 8000  # values and gradients of one output; the kriging's cost grows with their cube
 _MOST_CANDIDATES = 2000  # in one round; their covariance grows with their square
 
 
@@ -38,7 +39,7 @@ class Design:
     first_errors: np.ndarray = field(default_factory=lambda: np.zeros(0))  # with the model linear about the mode
     cut_short: bool = False
     _seconds: float = 0.0  # of a solve with its tangents, in the latest round
-    _patience: int = 10  # the draws of a chain for each effective one, after which the emulator is blamed
+    _patience: int = 6  # the draws of a chain for each effective one, after which the emulator is blamed
     _misses: deque[np.ndarray] = field(default_factory=lambda: deque(maxlen=6 * ROUND))  # of the rows, in kriging sd
 
     def __post_init__(self) -> None:
@@ -63,9 +64,9 @@ class Design:
         error, known = np.inf, 0  # the randomised modes are not quite the posterior's draws
         while error > _FAIR and known < len(self.points) and self._room and self._has_time():
             known = len(self.points)
-            error = self._improve(self._pool(sample, 0.5), _FAIR, Pool.is_even)
+            error = self._improve(self._pool(sample, _ROUGH_ESS), _FAIR, Pool.is_even)
         while True:
-            pool, known = self._pool(sample, SURPLUS), len(self.points)
+            pool, known = self._pool(sample, _FINAL_ESS), len(self.points)
             if "out_of_draws" in pool.draws.details and self._has_time():  # chains may stick where the emulator errs
                 self._improve(pool, _FAIR, Pool.is_even)
                 self._patience *= 2
@@ -85,7 +86,7 @@ class Design:
     def _improve(self, pool: Pool, aim: float, serves: Callable[[Pool, Posterior], bool]) -> float:
         """Solve for draws until the error that is foreseen, and returned, is within `aim`, or new draws are needed."""
         error = np.inf
-        while error > aim and np.isnan(pool.solved).sum() > self.reserve + 2 * ROUND and self._has_time():
+        while error > aim and np.isnan(pool.solved).sum() > self.reserve + self._round and self._has_time():
             error = self._solve_least_known(pool)
             if not ranks.agreed(serves(pool, self.emulated)):
                 break
@@ -104,7 +105,7 @@ class Design:
         stakes, chosen = weights[rows] * self._mean_squares(latents, predicted, sd) / sd**2, list[int]()
         if not self._room:  # a solve then tells of its own draw alone
             covariance = np.diag(sd**2)
-        for _ in range(2 * ROUND):
+        for _ in range(min(self._round, len(rows))):
             gains = covariance**2 @ stakes / covariance.diagonal().clip(1e-12 * sd.max() ** 2)
             gains[chosen] = -1
             chosen.append(best := int(gains.argmax()))
@@ -163,6 +164,11 @@ class Design:
     def _has_time(self) -> bool:
         self.cut_short |= ranks.agreed(bool(time.monotonic() + self.reserve * self._seconds > self.run.deadline))
         return not self.cut_short
+
+    @property
+    def _round(self) -> int:
+        """It grows as fitting the kriging anew gets dearer."""
+        return ROUND * max(2, len(self.points) // 80)
 
     @property
     def _room(self) -> int:

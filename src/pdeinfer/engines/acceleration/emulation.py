@@ -52,7 +52,8 @@ def emulated(resolution: AtMode, engine: Callable[[Posterior, Run], Draws], run:
             draws, exact = ranks.agreed(design.train(sample).weighted(design.emulated))
         else:
             name, advice = "Gaussian", 'Use engine = "auto", which trains an emulator.'
-            draws, exact = sample(design.emulated, run.ess), np.array(False)
+            draws = sample(design.emulated, run.ess)
+            exact = np.zeros(draws.latents[..., 0].size, bool)
         draws, check, solved = verified(
             posterior,
             design.emulated,
@@ -64,6 +65,9 @@ def emulated(resolution: AtMode, engine: Callable[[Posterior, Run], Draws], run:
             advice="Raise --max-time: the same command goes on from here." if design.cut_short else advice,
             exact=exact,
         )
+        # Not all draws that have been solved for are training points, so they take their share in this test too.
+        others = run.rng(48).permutation(draws.flat[exact])
+        solved = np.vstack([solved, others[: round(len(solved) * len(others) / max(np.sum(~exact), 1))]])
         checks = [check, *_predictions(posterior, design.emulated, solved, draws), modes.mode_note(fit.mode)]
         checks += [_gaussian(fit, draws, design.first_errors)] * trains
     draws.details |= modes.mode_details(fit.mode) | _modes(fit, resolution.error.step)

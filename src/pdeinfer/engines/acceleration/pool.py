@@ -13,7 +13,7 @@ from pdeinfer.engines.execution.run import Draws, Run
 from pdeinfer.posterior.checks import Check
 from pdeinfer.posterior.posterior import Posterior
 
-SURPLUS = 2.5  # draws for each effective one that is asked for
+_SURPLUS = 2.5  # draws for each effective one that is asked for
 _FEWEST = 250
 _LEAST_EFFICIENCY = 0.7  # of the weights, below which the emulator that was sampled may have missed a tail
 
@@ -31,7 +31,8 @@ class Pool:
     def of(draws: Draws, emulated: Posterior, run: Run) -> "Pool":
         """Return the draws of `emulated`, thinned to be nearly independent."""
         chains, count = draws.latents.shape[:2]
-        kept = np.linspace(0, count - 1, min(count, int(np.ceil(max(SURPLUS * run.ess, _FEWEST) / chains)))).astype(int)
+        wanted = int(np.ceil(max(_SURPLUS * run.ess, _FEWEST) / chains))
+        kept = np.linspace(0, count - 1, min(count, wanted)).astype(int)
         draws = draws.taken(np.tile(kept, (chains, 1)))
         misfits = emulated.misfit(draws.flat)
         return Pool(draws, run, misfits, np.full(len(misfits), np.nan))

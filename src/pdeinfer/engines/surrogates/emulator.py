@@ -30,7 +30,7 @@ from pdeinfer.symbolic.expression import Field
 from pdeinfer.symbolic.functionals import means_as_fields, means_in
 
 _AT_ONCE = 1000  # latent vectors
-_NEAR = 4.0  # in sd of the noise
+_FAR = 6.0  # times the reach of a Gaussian posterior
 _FEWEST = 9  # training points
 
 
@@ -64,11 +64,12 @@ class Emulator(Surrogate):
     def trained(model: ForwardModel, statement: Statement, points: np.ndarray, whiten: Product) -> "Emulator":
         """Return the emulator on these training points, with length scales that suit the whitened fitted rows.
 
-        Points far from the first one's fit would only blur it, and are left out.
+        Points very far from the first one's fit would blur it, and are left out. Less far ones keep it from seeing a
+        good fit where there is none.
         """
         values, gradients = map(whiten, _solved(model, points, None))
         away = np.linalg.norm(values - values[0], axis=1)
-        kept = away <= max(_NEAR + 2 * model.size**0.5, np.sort(away)[: max(len(away) // 2, _FEWEST)][-1])
+        kept = away <= max(_FAR * (2 + model.size**0.5), np.sort(away)[: max(len(away) // 2, _FEWEST)][-1])
         points, values, gradients = points[kept], values[kept], gradients[kept]
         needs, parts = gradients.any(axis=0).T, []
         for used in np.unique(needs, axis=0) if len(points) > _FEWEST else ():

@@ -12,6 +12,7 @@ from pdeinfer.posterior.model import Array
 
 _LENGTHS = (0.7, 1.4, 3.0, 6.0, 12.0)  # over the points' typical distance
 _ROUGHNESS = (1e-5, 1e-3, 1e-2)  # the share of a gradient's variance that is no guide to its neighbours
+_MOST_SEARCHED = 2500  # values and gradients of one output, on which those two are chosen
 _FLOOR = 0.02  # of the mean curvature, in directions where none has been seen
 _RATES, _CAUTION, _FEWEST_WARPED = np.linspace(-1.5, 1.5, 31), 0.7, 12  # of warps; the share that is taken; points
 
@@ -42,9 +43,11 @@ class Kriging:
         shape = np.linalg.cholesky(variation / variation.trace() + _FLOOR * np.eye(size) / size)
         shape /= np.median(pdist(plain._x @ shape))
 
+        some = np.linspace(0, len(points) - 1, min(len(points), max(_MOST_SEARCHED // (1 + size), 9))).astype(int)
+
         @cache
         def deviance(length: float, roughness: float) -> float:
-            return replace(plain, metric=shape / length, roughness=roughness)._deviance(values, gradients)
+            return cls(points[some], shape / length, roughness, plain.rates)._deviance(values[some], gradients[some])
 
         best = _LENGTHS[2], _ROUGHNESS[1]
         while (better := min(_beside(*best), key=lambda each: deviance(*each))) != best:
