@@ -192,12 +192,20 @@ def test_a_pool_of_wrong_draws_is_put_right_by_its_solves():
     latents = np.random.default_rng(0).normal(3 / 101, 101**-0.5, (4, 5000, 1))
     pool = Pool.of(Draws("exact", latents, []), wrong, Run(ess=1000))
     assert pool.weighted(wrong)[0].flat.mean() == pytest.approx(0.03, abs=0.01)
-    pool.solved[:] = true.misfit(pool.draws.flat)
+
+    def solve(posterior):
+        for latent, misfit in zip(pool.sample.flat, posterior.misfit(pool.sample.flat), strict=True):
+            pool.record(latent, misfit)
+
+    solve(true)
     draws, exact = pool.weighted(wrong)
     assert exact.all() and (draws.flat.mean(), draws.flat.std()) == pytest.approx((0, 0.1), abs=0.01)
-    assert pool.serves(wrong) and 1000 < draws.ess["a"] < 2200
-    pool.solved[:] = replace(true, model=Distorted(true.model, offset=0.1)).misfit(pool.draws.flat)
-    assert not pool.is_even(wrong) and not pool.weighted(wrong)[0].checks[-1].passed
+    assert pool.topped_up(wrong) and len(pool.solved) == 2500 and 1000 < draws.ess["a"] < 2200
+    solve(replace(true, model=Distorted(true.model, offset=0.025)))
+    assert not pool.weighted(wrong)[0].checks[-1].passed
+    assert pool.topped_up(wrong) and 2500 < len(pool.solved) <= 5000
+    solve(replace(true, model=Distorted(true.model, offset=0.15)))
+    assert not pool.is_even(wrong) and not pool.topped_up(wrong)
 
 
 def test_a_decay_over_many_orders_of_magnitude_is_interpolated_by_its_logarithm():

@@ -64,16 +64,16 @@ class Design:
         error, known = np.inf, 0  # the randomised modes are not quite the posterior's draws
         while error > _FAIR and known < len(self.points) and self._room and self._has_time():
             known = len(self.points)
-            error = self._improve(self._pool(sample, _ROUGH_ESS), _FAIR, Pool.is_even)
+            error = self._improve(self._pool(sample, _ROUGH_ESS), _FAIR)
         while True:
             pool, known = self._pool(sample, _FINAL_ESS), len(self.points)
             if "out_of_draws" in pool.draws.details and self._has_time():  # chains may stick where the emulator errs
-                self._improve(pool, _FAIR, Pool.is_even)
+                self._improve(pool, _FAIR)
                 self._patience *= 2
                 continue
-            renewable = self._room and ranks.agreed(pool.serves(self.emulated))  # else new draws would be no better
-            self._improve(pool, _GOOD, Pool.serves if renewable else lambda *_: True)
-            if not renewable or self.cut_short or known == len(self.points) or ranks.agreed(pool.serves(self.emulated)):
+            renewable = pool.topped_up(self.emulated) and self._room > 0  # else none would be better
+            self._improve(pool, _GOOD, final=True, renewable=renewable)
+            if not renewable or self.cut_short or known == len(self.points) or self._serves(pool, final=True):
                 return pool
 
     def _pool(self, sample: Callable[[Posterior, int, float], Draws], share: float) -> Pool:
@@ -83,14 +83,18 @@ class Design:
             raise KeyboardInterrupt
         return Pool.of(draws, self.emulated, self.run)
 
-    def _improve(self, pool: Pool, aim: float, serves: Callable[[Pool, Posterior], bool]) -> float:
+    def _improve(self, pool: Pool, aim: float, *, final: bool = False, renewable: bool = True) -> float:
         """Solve for draws until the error that is foreseen, and returned, is within `aim`, or new draws are needed."""
         error = np.inf
         while error > aim and np.isnan(pool.solved).sum() > self.reserve + self._round and self._has_time():
-            error = self._solve_least_known(pool)
-            if not ranks.agreed(serves(pool, self.emulated)):
+            error, size = self._solve_least_known(pool), len(pool.solved)
+            if not self._serves(pool, final=final) and renewable:
                 break
+            error = error if len(pool.solved) == size else np.inf  # nothing is known of the draws that have joined
         return error
+
+    def _serves(self, pool: Pool, *, final: bool) -> bool:
+        return (not final or pool.topped_up(self.emulated)) and ranks.agreed(pool.is_even(self.emulated))
 
     def _solve_least_known(self, pool: Pool) -> float:
         """Solve for the draws that tell most about all weights. Return the spread of errors that is then foreseen."""
@@ -113,7 +117,7 @@ class Design:
         chosen = ranks.agreed(chosen)
         misfits = self._solve(latents[chosen])
         for index, misfit in zip(chosen, misfits, strict=True):
-            pool.solved[(pool.draws.flat == latents[index]).all(axis=1)] = misfit
+            pool.record(latents[index], misfit)
             if np.isfinite(misfit):
                 self._misses.append((self.fit.posterior.predict(latents[[index]])[0] - predicted[index]) / sd[index])
         squares = self._mean_squares(latents, predicted, np.sqrt(covariance.diagonal().clip(0)))

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from pdeinfer import ranks
 from pdeinfer.engines.approximate.importance import effective_size
 from pdeinfer.engines.diagnostics import diagnose
 from pdeinfer.engines.execution.run import Draws, Run
@@ -14,39 +15,58 @@ from pdeinfer.posterior.checks import Check
 from pdeinfer.posterior.posterior import Posterior
 
 _SURPLUS = 2.5  # draws for each effective one that is asked for
-_FEWEST = 250
+_FEWEST, _TOP_UPS = 250, 4
 _LEAST_EFFICIENCY = 0.7  # of the weights, below which the emulator that was sampled may have missed a tail
 
 
 @dataclass(eq=False)
 class Pool:
-    """`solved` holds the true misfits: NaN until a draw is solved for, and infinite if that failed."""
+    """Arrays are (chain, draw). Every other draw is spare, and joins the pool if its weights cost too much ESS."""
 
-    draws: Draws
+    sample: Draws
     run: Run
-    proposed: np.ndarray  # the misfits under which they were drawn
-    solved: np.ndarray
+    _proposed: np.ndarray  # the misfits under which they were drawn
+    _solved: np.ndarray
+    _turns: np.ndarray  # in which the draws of a chain join, or joined
 
     @staticmethod
     def of(draws: Draws, emulated: Posterior, run: Run) -> "Pool":
         """Return the draws of `emulated`, thinned to be nearly independent."""
         chains, count = draws.latents.shape[:2]
-        wanted = int(np.ceil(max(_SURPLUS * run.ess, _FEWEST) / chains))
-        kept = np.linspace(0, count - 1, min(count, wanted)).astype(int)
+        wanted = min(int(np.ceil(max(_SURPLUS * run.ess, _FEWEST) / chains)), count)
+        own = np.linspace(0, count - 1, wanted).astype(int)
+        kept = np.union1d(own, (own[1:] + own[:-1]) // 2)
+        turns = ~np.isin(kept, own) * (1 + np.arange(len(kept)) // 2 % _TOP_UPS)
         draws = draws.taken(np.tile(kept, (chains, 1)))
-        misfits = emulated.misfit(draws.flat)
-        return Pool(draws, run, misfits, np.full(len(misfits), np.nan))
+        misfits = emulated.misfit(draws.flat).reshape(chains, -1)
+        return Pool(draws, run, misfits, np.full(misfits.shape, np.nan), turns)
+
+    @property
+    def draws(self) -> Draws:
+        return self.sample.taken(np.tile(np.flatnonzero(self._turns <= 0), (len(self._solved), 1)))
+
+    @property
+    def solved(self) -> np.ndarray:
+        """The true misfits of the `draws`: NaN until one is solved for, and infinite if that failed."""
+        return self._solved[:, self._turns <= 0].ravel()
+
+    def record(self, latent: np.ndarray, misfit: float) -> None:
+        """Take note of a true misfit."""
+        self._solved[(self.sample.latents == latent).all(axis=2)] = misfit
 
     def log_weights(self, emulated: Posterior) -> np.ndarray:
-        return self.proposed - np.where(np.isfinite(self.solved), self.solved, emulated.misfit(self.draws.flat))
+        best = np.where(np.isfinite(self.solved), self.solved, emulated.misfit(self.draws.flat))
+        return self._proposed[:, self._turns <= 0].ravel() - best
 
     def is_even(self, emulated: Posterior) -> bool:
         """Return whether the weights vary little."""
         return effective_size(self.log_weights(emulated)) >= _LEAST_EFFICIENCY * len(self.solved)
 
-    def serves(self, emulated: Posterior) -> bool:
-        """Return whether it could be the result."""
-        return self.is_even(emulated) and self.weighted(emulated)[0].checks[-1].passed
+    def topped_up(self, emulated: Posterior) -> bool:
+        """Add spare draws until the ESS is enough, and return whether it is."""
+        while not (enough := ranks.agreed(self.weighted(emulated)[0].checks[-1].passed)) and self._turns.max() > 0:
+            self._turns -= 1
+        return enough
 
     def weighted(self, emulated: Posterior) -> tuple[Draws, np.ndarray]:
         """Return the draws with their weights applied, and which of them have exact ones."""
