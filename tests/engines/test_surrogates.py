@@ -205,7 +205,7 @@ def test_a_pool_of_wrong_draws_is_put_right_by_its_solves():
     assert not pool.weighted(wrong)[0].checks[-1].passed
     assert pool.topped_up(wrong) and 2500 < len(pool.solved) <= 5000
     solve(replace(true, model=Distorted(true.model, offset=0.15)))
-    assert not pool.is_even(wrong) and not pool.topped_up(wrong)
+    assert pool.efficiency(wrong) < 0.2 and not pool.topped_up(wrong)
 
 
 def test_a_decay_over_many_orders_of_magnitude_is_interpolated_by_its_logarithm():

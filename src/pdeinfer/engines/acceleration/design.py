@@ -23,6 +23,7 @@ ROUND = 8  # training points
 _ROUGH = 0.5  # the spread of the weights from which sampling is worth a try
 _MODE_ROUNDS = 4  # after which it is tried anyway, since the posterior may lie far from any mode
 _FAIR, _GOOD = 0.35, 0.15  # its forecasts at which the final sample is drawn, and at which the emulator is frozen
+_EVEN, _UNEVEN = 0.7, 0.4  # the efficiencies of weights below which a rough pool, and the final one, are drawn anew
 _ROUGH_ESS, _FINAL_ESS = 0.5, 4.0  # of the samples that pools are thinned from, over the ESS that is asked for
 _MOST_NUMBERS = 8000  # values and gradients of one output; the kriging's cost grows with their cube
 _MOST_CANDIDATES = 2000  # in one round; their covariance grows with their square
@@ -64,17 +65,26 @@ class Design:
         error, known = np.inf, 0  # the randomised modes are not quite the posterior's draws
         while error > _FAIR and known < len(self.points) and self._room and self._has_time():
             known = len(self.points)
-            error = self._improve(self._pool(sample, _ROUGH_ESS), _FAIR)
+            error = self._improve(self._pool(sample, _ROUGH_ESS))
         while True:
             pool, known = self._pool(sample, _FINAL_ESS), len(self.points)
             if "out_of_draws" in pool.draws.details and self._has_time():  # chains may stick where the emulator errs
-                self._improve(pool, _FAIR)
+                self._improve(pool)
                 self._patience *= 2
                 continue
-            renewable = pool.topped_up(self.emulated) and self._room > 0  # else none would be better
-            self._improve(pool, _GOOD, final=True, renewable=renewable)
-            if not renewable or self.cut_short or known == len(self.points) or self._serves(pool, final=True):
+            renewable = pool.topped_up(self.emulated) and self._room > 0  # else no other would be better
+            if self._finish(pool, _UNEVEN * renewable) or not renewable or self.cut_short or known == len(self.points):
                 return pool
+
+    def _finish(self, pool: Pool, least_efficiency: float) -> bool:
+        """Return whether it can be the result. Its ESS is judged last, as the emulator may err on a heavy weight."""
+        size = 0
+        while size < (size := len(pool.solved)):
+            self._improve(pool, _GOOD, least_efficiency)
+            if pool.efficiency(self.emulated) < least_efficiency:
+                return False
+            enough = pool.topped_up(self.emulated)
+        return enough
 
     def _pool(self, sample: Callable[[Posterior, int, float], Draws], share: float) -> Pool:
         ess = int(np.ceil(share * self.run.ess))
@@ -83,18 +93,14 @@ class Design:
             raise KeyboardInterrupt
         return Pool.of(draws, self.emulated, self.run)
 
-    def _improve(self, pool: Pool, aim: float, *, final: bool = False, renewable: bool = True) -> float:
+    def _improve(self, pool: Pool, aim: float = _FAIR, least_efficiency: float = _EVEN) -> float:
         """Solve for draws until the error that is foreseen, and returned, is within `aim`, or new draws are needed."""
         error = np.inf
         while error > aim and np.isnan(pool.solved).sum() > self.reserve + self._round and self._has_time():
-            error, size = self._solve_least_known(pool), len(pool.solved)
-            if not self._serves(pool, final=final) and renewable:
+            error = self._solve_least_known(pool)
+            if pool.efficiency(self.emulated) < least_efficiency:
                 break
-            error = error if len(pool.solved) == size else np.inf  # nothing is known of the draws that have joined
         return error
-
-    def _serves(self, pool: Pool, *, final: bool) -> bool:
-        return (not final or pool.topped_up(self.emulated)) and ranks.agreed(pool.is_even(self.emulated))
 
     def _solve_least_known(self, pool: Pool) -> float:
         """Solve for the draws that tell most about all weights. Return the spread of errors that is then foreseen."""
@@ -122,8 +128,8 @@ class Design:
                 self._misses.append((self.fit.posterior.predict(latents[[index]])[0] - predicted[index]) / sd[index])
         squares = self._mean_squares(latents, predicted, np.sqrt(covariance.diagonal().clip(0)))
         error = np.sqrt(np.average(squares, weights=weights[rows]) * weights[unsolved].sum() / weights.sum())
-        efficiency = weights.mean() ** 2 / np.mean(weights**2)
-        log.info("its error is foreseen as %.2g; the weights' efficiency was %.2f", error, efficiency)
+        heaviest = weights.max() / weights.mean()
+        log.info("its error is foreseen as %.2g; the heaviest of %d weights was %.1f", error, len(weights), heaviest)
         return ranks.agreed(float(error))
 
     def _mean_squares(self, latents: np.ndarray, predicted: np.ndarray, sd: np.ndarray) -> np.ndarray:

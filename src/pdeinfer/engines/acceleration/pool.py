@@ -16,7 +16,6 @@ from pdeinfer.posterior.posterior import Posterior
 
 _SURPLUS = 2.5  # draws for each effective one that is asked for
 _FEWEST, _TOP_UPS = 250, 4
-_LEAST_EFFICIENCY = 0.7  # of the weights, below which the emulator that was sampled may have missed a tail
 
 
 @dataclass(eq=False)
@@ -58,9 +57,9 @@ class Pool:
         best = np.where(np.isfinite(self.solved), self.solved, emulated.misfit(self.draws.flat))
         return self._proposed[:, self._turns <= 0].ravel() - best
 
-    def is_even(self, emulated: Posterior) -> bool:
-        """Return whether the weights vary little."""
-        return effective_size(self.log_weights(emulated)) >= _LEAST_EFFICIENCY * len(self.solved)
+    def efficiency(self, emulated: Posterior) -> float:
+        """Return the share of the draws that the weights leave effective."""
+        return ranks.agreed(effective_size(self.log_weights(emulated)) / len(self.solved))
 
     def topped_up(self, emulated: Posterior) -> bool:
         """Add spare draws until the ESS is enough, and return whether it is."""
