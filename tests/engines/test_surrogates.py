@@ -208,6 +208,15 @@ def test_a_pool_of_wrong_draws_is_put_right_by_its_solves():
     assert pool.efficiency(wrong) < 0.2 and not pool.topped_up(wrong)
 
 
+def test_the_weights_of_a_pool_correct_the_evidence():
+    data = [{"table": {"value": [0.0]}, "noise": 0.1}]
+    true = pdeinfer.posterior_of(pdeinfer.Problem(unknowns={"a": "Normal(0, 1)"}, data=data, model=lambda p: [p["a"]]))
+    wide = replace(true, model=Distorted(true.model, gain=0.5))
+    latents = np.random.default_rng(0).normal(0, 26**-0.5, (1, 4000, 1))
+    pool = Pool.of(Draws("exact", latents, [], details={"log_evidence": -np.log(26) / 2}), wide, Run(ess=1000))
+    assert pool.weighted(true)[0].details["log_evidence"] == pytest.approx(-np.log(101) / 2, abs=0.05)
+
+
 def test_a_decay_over_many_orders_of_magnitude_is_interpolated_by_its_logarithm():
     def solve(latents):
         return np.exp(-(20 + 8 * latents[:, :1] + latents[:, 1:] ** 2) * TIMES)

@@ -15,7 +15,8 @@ from pdeinfer.posterior.checks import Check
 from pdeinfer.posterior.posterior import Posterior
 
 _SURPLUS = 2.5  # draws for each effective one that is asked for
-_FEWEST, _TOP_UPS = 250, 4
+_FEWEST, _TOP_UPS = 250, 4  # draws of a pool; the parts in which the spare ones join it
+_ADVICE = "Raise --max-time, or narrow the priors."
 
 
 @dataclass(eq=False)
@@ -69,8 +70,11 @@ class Pool:
 
     def weighted(self, emulated: Posterior) -> tuple[Draws, np.ndarray]:
         """Return the draws with their weights applied, and which of them have exact ones."""
-        index = self.draws.resampling(self.log_weights(emulated), self.run.rng(47))
+        index = self.draws.resampling(logs := self.log_weights(emulated), self.run.rng(47))
         draws = self.draws.taken(index)
+        if "log_evidence" in draws.details:
+            gain = float(np.logaddexp.reduce(logs) - np.log(len(logs)))
+            draws.details = draws.details | {"log_evidence": draws.details["log_evidence"] + gain}
         exact = np.take_along_axis(np.isfinite(self.solved).reshape(index.shape), index, axis=1).ravel()
         scalars, repeats = emulated.scalars(draws.latents), np.unique(draws.flat, axis=0, return_counts=True)[1]
         sizes = np.minimum(diagnose(np.stack(list(scalars.values()), axis=-1))[0], effective_size(np.log(repeats)))
@@ -78,5 +82,5 @@ class Pool:
             f"{exact.sum()} of the {len(exact)} draws are weighted by solves of their own, and the others by the "
             f"emulator; their ESS is at least {sizes.min():.0f} (needs {self.run.ess})"
         )
-        check = Check("weighted draws", bool(sizes.min() >= self.run.ess), detail, "Raise --max-time.")
+        check = Check("weighted draws", bool(sizes.min() >= self.run.ess), detail, _ADVICE)
         return replace(draws, checks=[*draws.checks, check], ess=dict(zip(scalars, sizes.tolist(), strict=True))), exact
