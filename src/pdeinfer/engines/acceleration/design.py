@@ -23,7 +23,7 @@ ROUND = 8  # training points
 _ROUGH = 0.5  # the spread of the weights from which sampling is worth a try
 _MODE_ROUNDS = 4  # after which it is tried anyway, since the posterior may lie far from any mode
 _FAIR, _GOOD = 0.35, 0.15  # its forecasts at which the final sample is drawn, and at which the emulator is frozen
-_EVEN, _UNEVEN = 0.7, 0.4  # the efficiencies of weights below which a rough pool, and the final one, are drawn anew
+_EVEN = 0.7  # the efficiency of a pool's weights, below which its emulator has missed a tail and it is drawn anew
 _ROUGH_ESS, _FINAL_ESS = 0.5, 4.0  # of the samples that pools are thinned from, over the ESS that is asked for
 _MOST_NUMBERS = 8000  # values and gradients of one output; the kriging's cost grows with their cube
 _MOST_CANDIDATES = 2000  # in one round; their covariance grows with their square
@@ -41,7 +41,8 @@ class Design:
     cut_short: bool = False
     _seconds: float = 0.0  # of a solve with its tangents, in the latest round
     _patience: int = 6  # the draws of a chain for each effective one, after which the emulator is blamed
-    _misses: deque[np.ndarray] = field(default_factory=lambda: deque(maxlen=6 * ROUND))  # of the rows, in kriging sd
+    # The latest errors of the rows, each with the kriging's sd there.
+    _misses: deque[tuple[np.ndarray, float]] = field(default_factory=lambda: deque(maxlen=6 * ROUND))
 
     def __post_init__(self) -> None:
         self._keep(self.fit.centre)
@@ -73,11 +74,11 @@ class Design:
                 self._patience *= 2
                 continue
             renewable = pool.topped_up(self.emulated) and self._room > 0  # else no other would be better
-            if self._finish(pool, _UNEVEN * renewable) or not renewable or self.cut_short or known == len(self.points):
+            if self._finish(pool, _EVEN * renewable) or not renewable or self.cut_short or known == len(self.points):
                 return pool
 
     def _finish(self, pool: Pool, least_efficiency: float) -> bool:
-        """Return whether it can be the result. Its ESS is judged last, as the emulator may err on a heavy weight."""
+        """Return whether it can be the result. Its ESS is judged last, when the weights have settled."""
         size = 0
         while size < (size := len(pool.solved)):
             self._improve(pool, _GOOD, least_efficiency)
@@ -125,7 +126,7 @@ class Design:
         for index, misfit in zip(chosen, misfits, strict=True):
             pool.record(latents[index], misfit)
             if np.isfinite(misfit):
-                self._misses.append((self.fit.posterior.predict(latents[[index]])[0] - predicted[index]) / sd[index])
+                self._misses.append((self.fit.posterior.predict(latents[[index]])[0] - predicted[index], sd[index]))
         squares = self._mean_squares(latents, predicted, np.sqrt(covariance.diagonal().clip(0)))
         error = np.sqrt(np.average(squares, weights=weights[rows]) * weights[unsolved].sum() / weights.sum())
         heaviest = weights.max() / weights.mean()
@@ -136,7 +137,9 @@ class Design:
         """Of each draw's misfit, if the rows miss as they lately did. A draw with little noise feels that most."""
         misfit = self.emulated.misfit_under
         own = misfit(latents, predicted)
-        errors = [misfit(latents, predicted + sd[:, None] * miss) - own for miss in self._misses]
+        # Scaled each by its own sd, one miss beside a training point would outweigh all others.
+        usual = np.sqrt(np.mean([then**2 for _, then in self._misses] or 1.0))
+        errors = [misfit(latents, predicted + sd[:, None] / usual * miss) - own for miss, _ in self._misses]
         return np.mean(np.square(errors or [sd]), axis=0).clip(max=100)
 
     def _solve(self, latents: np.ndarray) -> np.ndarray:
