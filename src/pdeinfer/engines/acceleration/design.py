@@ -2,7 +2,6 @@
 
 import logging
 import time
-from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
@@ -41,8 +40,7 @@ class Design:
     cut_short: bool = False
     _seconds: float = 0.0  # of a solve with its tangents, in the latest round
     _patience: int = 6  # the draws of a chain for each effective one, after which the emulator is blamed
-    # The latest errors of the rows, each with the kriging's sd there.
-    _misses: deque[tuple[np.ndarray, float]] = field(default_factory=lambda: deque(maxlen=6 * ROUND))
+    _misses: list[np.ndarray] = field(default_factory=list)  # the latest round's errors of the rows, in kriging sd
 
     def __post_init__(self) -> None:
         self._keep(self.fit.centre)
@@ -96,9 +94,10 @@ class Design:
 
     def _improve(self, pool: Pool, aim: float = _FAIR, least_efficiency: float = _EVEN) -> float:
         """Solve for draws until the error that is foreseen, and returned, is within `aim`, or new draws are needed."""
-        error = np.inf
+        error, forecasts = np.inf, []
         while error > aim and np.isnan(pool.solved).sum() > self.reserve + self._round and self._has_time():
-            error = self._solve_least_known(pool)
+            forecasts.append(self._solve_least_known(pool))
+            error = float(np.mean(forecasts[-2:]))  # one round's few solves may be lucky
             if pool.efficiency(self.emulated) < least_efficiency:
                 break
         return error
@@ -122,11 +121,11 @@ class Design:
             chosen.append(best := int(gains.argmax()))
             covariance = covariance - np.outer(covariance[best], covariance[best]) / max(covariance[best, best], 1e-30)
         chosen = ranks.agreed(chosen)
-        misfits = self._solve(latents[chosen])
+        misfits, self._misses = self._solve(latents[chosen]), []  # earlier ones are in the sd of another kernel
         for index, misfit in zip(chosen, misfits, strict=True):
             pool.record(latents[index], misfit)
             if np.isfinite(misfit):
-                self._misses.append((self.fit.posterior.predict(latents[[index]])[0] - predicted[index], sd[index]))
+                self._misses.append((self.fit.posterior.predict(latents[[index]])[0] - predicted[index]) / sd[index])
         squares = self._mean_squares(latents, predicted, np.sqrt(covariance.diagonal().clip(0)))
         error = np.sqrt(np.average(squares, weights=weights[rows]) * weights[unsolved].sum() / weights.sum())
         heaviest = weights.max() / weights.mean()
@@ -137,9 +136,7 @@ class Design:
         """Of each draw's misfit, if the rows miss as they lately did. A draw with little noise feels that most."""
         misfit = self.emulated.misfit_under
         own = misfit(latents, predicted)
-        # Scaled each by its own sd, one miss beside a training point would outweigh all others.
-        usual = np.sqrt(np.mean([then**2 for _, then in self._misses] or 1.0))
-        errors = [misfit(latents, predicted + sd[:, None] / usual * miss) - own for miss, _ in self._misses]
+        errors = [misfit(latents, predicted + sd[:, None] * miss) - own for miss in self._misses]
         return np.mean(np.square(errors or [sd]), axis=0).clip(max=100)
 
     def _solve(self, latents: np.ndarray) -> np.ndarray:
