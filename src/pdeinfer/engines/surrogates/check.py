@@ -7,7 +7,6 @@ from dataclasses import replace
 import numpy as np
 from scipy.special import chdtri
 
-from pdeinfer.engines.approximate.importance import effective_size
 from pdeinfer.engines.execution.run import Draws, Run
 from pdeinfer.interrupts import Overdue
 from pdeinfer.posterior.checks import Check
@@ -106,6 +105,6 @@ def _regressed(latents: np.ndarray, solved: np.ndarray, errors: np.ndarray) -> t
 
 
 def _resampled(draws: Draws, log_weights: np.ndarray, run: Run) -> Draws:
-    efficiency = effective_size(log_weights) / len(log_weights)
+    efficiency = 1 / (1 + spread(-log_weights) ** 2)
     ess = {name: efficiency * each for name, each in draws.ess.items()}
     return replace(draws.taken(draws.resampling(log_weights, run.rng(44))), ess=ess)
