@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 from pdeinfer.engines.approximate import eki, laplace, vi
-from pdeinfer.engines.approximate.importance import Weighted, pareto_k, pareto_limit, weigh
+from pdeinfer.engines.approximate.importance import Weighted, weigh
 from pdeinfer.engines.execution.run import Run
 from pdeinfer.engines.optimise import map as map_engine
+from pdeinfer.engines.weights import pareto_k, pareto_limit
 from pdeinfer.errors import InputError
 from pdeinfer.posterior.adam import Adam
 from pdeinfer.posterior.gaussian.low_rank import Gaussian

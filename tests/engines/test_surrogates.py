@@ -184,37 +184,46 @@ def test_the_spread_with_exact_draws_is_that_of_all_weights(bias, exact):
     assert spread(errors, exact) == pytest.approx(weights.std() / weights.mean(), rel=2e-3)
 
 
-def test_a_pool_of_wrong_draws_is_put_right_by_its_solves():
-    """The true posterior is N(0, 1 / 101), and the draws are 0.3 sd off."""
+def pool_of(latents, details=None, **distortion):
+    """With the true posterior, which is N(0, 1 / 101)."""
     data = [{"table": {"value": [0.0]}, "noise": 0.1}]
     true = pdeinfer.posterior_of(pdeinfer.Problem(unknowns={"a": "Normal(0, 1)"}, data=data, model=lambda p: [p["a"]]))
-    wrong = replace(true, model=Distorted(true.model, offset=-0.03))
-    latents = np.random.default_rng(0).normal(3 / 101, 101**-0.5, (4, 5000, 1))
-    pool = Pool.of(Draws("exact", latents, []), wrong, Run(ess=1000))
-    assert pool.weighted(wrong)[0].flat.mean() == pytest.approx(0.03, abs=0.01)
+    wrong = replace(true, model=Distorted(true.model, **distortion))
+    return Pool(Draws("exact", latents, [], details=details or {}), wrong, Run(ess=1000)), true
 
-    def solve(posterior):
-        for latent, misfit in zip(pool.sample.flat, posterior.misfit(pool.sample.flat), strict=True):
-            pool.record(latent, misfit)
 
-    solve(true)
-    draws, exact = pool.weighted(wrong)
+def test_a_pool_of_wrong_draws_is_put_right_by_its_solves():
+    pool, true = pool_of(np.random.default_rng(0).normal(3 / 101, 101**-0.5, (4, 5000, 1)), offset=-0.03)
+    assert pool.resampled()[0].flat.mean() == pytest.approx(0.03, abs=0.01)
+
+    def solve(offset):
+        solved = replace(true, model=Distorted(true.model, offset=offset))
+        pool.update(pool.weighted.posterior, pool.sample.flat, solved.misfit(pool.sample.flat))
+
+    solve(0.0)
+    draws, exact = pool.resampled()
     assert exact.all() and (draws.flat.mean(), draws.flat.std()) == pytest.approx((0, 0.1), abs=0.01)
-    assert pool.topped_up(wrong) and len(pool.solved) == 2500 and 1000 < draws.ess["a"] < 2200
-    solve(replace(true, model=Distorted(true.model, offset=0.025)))
-    assert not pool.weighted(wrong)[0].checks[-1].passed
-    assert pool.topped_up(wrong) and 2500 < len(pool.solved) <= 5000
-    solve(replace(true, model=Distorted(true.model, offset=0.15)))
-    assert pool.efficiency(wrong) < 0.2 and not pool.topped_up(wrong)
+    assert pool.topped_up() and len(pool.solved) == 2500 and 1000 < draws.ess["a"] < 2200
+    solve(0.025)
+    assert not pool.resampled()[0].checks[-1].passed
+    assert pool.topped_up() and 2500 < len(pool.solved) <= 5000
+    solve(0.15)
+    assert not pool.is_even and not pool.topped_up()
 
 
 def test_the_weights_of_a_pool_correct_the_evidence():
-    data = [{"table": {"value": [0.0]}, "noise": 0.1}]
-    true = pdeinfer.posterior_of(pdeinfer.Problem(unknowns={"a": "Normal(0, 1)"}, data=data, model=lambda p: [p["a"]]))
-    wide = replace(true, model=Distorted(true.model, gain=0.5))
     latents = np.random.default_rng(0).normal(0, 26**-0.5, (1, 4000, 1))
-    pool = Pool.of(Draws("exact", latents, [], details={"log_evidence": -np.log(26) / 2}), wide, Run(ess=1000))
-    assert pool.weighted(true)[0].details["log_evidence"] == pytest.approx(-np.log(101) / 2, abs=0.05)
+    pool, true = pool_of(latents, {"log_evidence": -np.log(26) / 2}, gain=0.5)
+    pool.update(true, [], [])
+    assert pool.resampled()[0].details["log_evidence"] == pytest.approx(-np.log(101) / 2, abs=0.05)
+
+
+def test_a_pool_that_lacks_a_tail_fails_though_its_ess_is_enough():
+    rng = np.random.default_rng(0)
+    pool, true = pool_of(rng.normal(0, 101**-0.5, (4, 5000, 1)))
+    weights = 1 + 0.01 * rng.permutation(np.linspace(0, 1, len(pool.sample.flat) + 1)[1:]) ** -0.9
+    pool.update(true, pool.sample.flat, true.misfit(pool.sample.flat) - np.log(weights))
+    assert not pool.topped_up() and pool.weighted.resampled_ess > 1000 and pool.weighted.pareto_k > 0.7
 
 
 def test_a_decay_over_many_orders_of_magnitude_is_interpolated_by_its_logarithm():

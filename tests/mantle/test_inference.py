@@ -11,7 +11,7 @@ import pytest
 from scipy.interpolate import RectBivariateSpline
 
 import pdeinfer
-from pdeinfer.engines.acceleration import design
+from pdeinfer.engines.acceleration import training
 from pdeinfer.engines.execution.run import Run
 from pdeinfer.engines.refinement.at_mode import fitted
 from pdeinfer.linalg import threads
@@ -48,7 +48,7 @@ def moments(result):
 @pytest.mark.parametrize("training_points", [None, 2])
 def test_the_draws_match_quadrature_even_if_the_emulator_cannot_grow(result, moments, training_points, monkeypatch):
     if training_points:
-        monkeypatch.setattr(design, "_MOST_NUMBERS", 3 * training_points)
+        monkeypatch.setattr(training, "_MOST_NUMBERS", 3 * training_points)
         result = pdeinfer.infer(result.problem, ess=100)
     (mean, sd), latents = moments, result.latents.values.reshape(-1, 2)
     assert np.abs((latents.mean(axis=0) - mean) / sd).max() < 0.2

@@ -10,13 +10,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from pdeinfer import ranks
-from pdeinfer.engines.acceleration.design import Design
-from pdeinfer.engines.approximate.importance import effective_size
+from pdeinfer.engines.acceleration import design
+from pdeinfer.engines.acceleration.training import Training
 from pdeinfer.engines.execution.run import Draws, Fitted, Run
 from pdeinfer.engines.optimise import modes
 from pdeinfer.engines.refinement.at_mode import AtMode
 from pdeinfer.engines.refinement.estimate import Fit
 from pdeinfer.engines.surrogates.check import verified
+from pdeinfer.engines.weights import effective_size
 from pdeinfer.interrupts import Overdue
 from pdeinfer.posterior.checks import Check
 from pdeinfer.posterior.model import Constants, Linearization, Observable, Observables, Product, Wrapper
@@ -36,7 +37,7 @@ def emulated(resolution: AtMode, engine: Callable[[Posterior, Run], Draws], run:
     if not fit.model.traits.emulated:
         return _on_true_solves(fit, engine, run)
     posterior, solves = fit.posterior, int(np.clip(8 * fit.posterior.size, 24, 48))
-    design = Design(fit, run, reserve=solves)
+    training = Training(fit, run, reserve=solves)
 
     def sample(on: Posterior, ess: int, most_draws: float = np.inf) -> Draws:
         now = time.monotonic()
@@ -49,30 +50,31 @@ def emulated(resolution: AtMode, engine: Callable[[Posterior, Run], Draws], run:
     else:
         if trains := resolution.settings.kind != "laplace":
             name, advice = "emulator", "Narrow the priors, or hold some unknowns constant."
-            draws, exact = ranks.agreed(design.train(sample).weighted(design.emulated))
+            first_errors = design.train_at_modes(training)
+            draws, exact = ranks.agreed(design.train_at_draws(training, sample).resampled())
         else:
             name, advice = "Gaussian", 'Use engine = "auto", which trains an emulator.'
-            draws = sample(design.emulated, run.ess)
+            draws = sample(training.emulated, run.ess)
             exact = np.zeros(draws.latents[..., 0].size, bool)
         draws, check, solved = verified(
             posterior,
-            design.emulated,
+            training.emulated,
             draws,
             run,
             name=name,
             solves=solves,
             limit=_LIMIT,
-            advice="Raise --max-time: the same command goes on from here." if design.cut_short else advice,
+            advice="Raise --max-time: the same command goes on from here." if training.cut_short else advice,
             exact=exact,
         )
         # Not all draws that have been solved for are training points, so they take their share in this test too.
         others = run.rng(48).permutation(draws.flat[exact])
         solved = np.vstack([solved, others[: round(len(solved) * len(others) / max(np.sum(~exact), 1))]])
-        checks = [check, *_predictions(posterior, design.emulated, solved, draws), modes.mode_note(fit.mode)]
-        checks += [_gaussian(fit, draws, design.first_errors)] * trains
+        checks = [check, *_predictions(posterior, training.emulated, solved, draws), modes.mode_note(fit.mode)]
+        checks += [_gaussian(fit, draws, first_errors)] if trains else []
     draws.details |= modes.mode_details(fit.mode) | _modes(fit, resolution.error.step)
-    draws.details["stopped_early"] = run.out_of_time or design.cut_short
-    return Fitted(design.emulated, draws, checks + _trade_offs(posterior, draws))
+    draws.details["stopped_early"] = run.out_of_time or training.cut_short
+    return Fitted(training.emulated, draws, checks + _trade_offs(posterior, draws))
 
 
 def _on_true_solves(fit: Fit, engine: Callable[[Posterior, Run], Draws], run: Run) -> Fitted:

@@ -11,6 +11,7 @@ from pdeinfer.engines.approximate.annealing import Walkers
 from pdeinfer.engines.diagnostics import diagnose
 from pdeinfer.engines.execution.run import Draws, Run
 from pdeinfer.engines.execution.spread import spread
+from pdeinfer.engines.weights import effective_size, pareto_k, pareto_limit, resampling
 from pdeinfer.posterior.checks import Check
 from pdeinfer.posterior.gaussian.mixture import Mixture
 from pdeinfer.posterior.model import Cost
@@ -63,6 +64,7 @@ class Weighted:
     offset: float  # uniform on (0, 1), for resampling
     interrupted: bool = False
     missed: float = 0.0  # the share of a curved ridge that the proposal leaves out; NaN if the clock cut that test
+    chains: int = 1  # whose draws follow each other
 
     @cached_property
     def ess(self) -> float:
@@ -89,15 +91,15 @@ class Weighted:
 
     @cached_property
     def chosen(self) -> np.ndarray:
-        """Systematic resampling. Copies stay side by side, where an ESS from autocorrelation sees them."""
-        count, totals = len(self.latents), np.cumsum(np.exp(self.log_weights - self.log_weights.max()))
-        return np.searchsorted(totals, (np.arange(count) + self.offset) * totals[-1] / count)
+        """The places of the resampled draws among the `latents`."""
+        index = resampling(self.log_weights.reshape(self.chains, -1), self.offset)
+        return (index + index.shape[1] * np.arange(self.chains)[:, None]).ravel()
 
     @cached_property
     def ess_by_name(self) -> dict[str, float]:
         """Of the resampled draws. It is least for an unknown whose tails get the largest weights."""
         scalars = self.posterior.scalars(self.latents)
-        series = (values[None, self.chosen, None] for values in scalars.values())
+        series = (values[self.chosen].reshape(self.chains, -1, 1) for values in scalars.values())
         return {
             name: float(np.fmin(diagnose(each)[0][0], self._distinct))
             for name, each in zip(scalars, series, strict=True)
@@ -263,38 +265,3 @@ def judged(engine: str, posterior: Posterior, weighted: Weighted, unweighted: Pr
         unweighted = unweighted.sample(run.rng(32), min(count, _LATE_DRAWS) if run.out_of_time else count)
     checks = weighted.checks(run)
     return Draws(engine, unweighted[None], checks, details=weighted.details(), interrupted=weighted.interrupted)
-
-
-def effective_size(log_weights: np.ndarray) -> float:
-    """Return Kish's effective sample size of importance weights."""
-    if not np.isfinite(top := log_weights.max(initial=-np.inf)):
-        return 0.0
-    weights = np.exp(log_weights - top)
-    return float(weights.sum() ** 2 / (weights @ weights))
-
-
-def pareto_limit(draws: int) -> float:
-    """The Pareto k above which so many draws are unreliable: the PSIS threshold of Vehtari and others (2024)."""
-    return min(1 - 1 / float(np.log10(max(draws, 10))), 0.7)
-
-
-def pareto_k(log_weights: np.ndarray) -> float:
-    """The shape of the weights' upper tail, by Zhang and Stephens' estimator as Vehtari and others (2024) use it.
-
-    ArviZ has the same figure, but takes longer to import than a small problem takes to solve.
-    """
-    size = int(np.ceil(min(len(log_weights) / 5, 3 * np.sqrt(len(log_weights)))))
-    top = np.sort(log_weights)[-size - 1 :]
-    if size < 5 or not np.isfinite(top).all():
-        return np.inf
-    weights = np.exp(top - top[-1])
-    if weights[0] > 0.5:
-        # The fit ignores scale, and would find a heavy tail in differences that move no estimate. Hill's does not.
-        return float(np.mean(top[1:] - top[0]))
-    excess = np.maximum(weights[1:] - weights[0], 1e-100)
-    knots = np.arange(1, 31 + int(np.sqrt(size))) - 0.5
-    rates = 1 / excess[-1] + (1 - np.sqrt(len(knots) / knots)) / (3 * excess[int(size / 4 + 0.5) - 1])
-    shapes = np.log1p(-rates[:, None] * excess).mean(axis=1)
-    profile = size * (np.log(-rates / shapes) - shapes - 1)
-    shape = np.log1p(-np.average(rates, weights=np.exp(profile - profile.max())) * excess).mean()
-    return float((size * shape + 5) / (size + 10))

@@ -11,8 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from pdeinfer.engines.approximate.annealing import Walkers
-from pdeinfer.engines.approximate.importance import Weighted, effective_size, weigh
+from pdeinfer.engines.approximate.importance import Weighted, weigh
 from pdeinfer.engines.execution.run import Run
+from pdeinfer.engines.weights import effective_size
 from pdeinfer.posterior.gaussian.low_rank import Gaussian
 from pdeinfer.posterior.gaussian.mixture import HeavyTailed, Mixture
 from pdeinfer.posterior.posterior import Posterior

@@ -86,12 +86,6 @@ class Draws:
         stats = {name: values[places] for name, values in self.stats.items()}
         return replace(self, latents=self.latents[places], stats=stats, on_grid={})
 
-    def resampling(self, log_weights: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """Return the index that applies weights, systematically within each chain, which keeps its order."""
-        weights = np.exp(log_weights - log_weights.max()).reshape(self.latents.shape[:2])
-        places = (np.arange(weights.shape[1]) + rng.random()) / weights.shape[1]
-        return np.array([np.searchsorted(each.cumsum() / each.sum(), places) for each in weights])
-
     def thinned(self, most: int) -> np.ndarray:
         """Return at most about so many of the latent vectors, evenly spread over the chains: (count, latent)."""
         chains, count, size = self.latents.shape

@@ -8,6 +8,7 @@ import numpy as np
 from scipy.special import chdtri
 
 from pdeinfer.engines.execution.run import Draws, Run
+from pdeinfer.engines.weights import effective_size, resampling
 from pdeinfer.interrupts import Overdue
 from pdeinfer.posterior.checks import Check
 from pdeinfer.posterior.model import Cost
@@ -75,7 +76,7 @@ def verified(
     chosen = run.rng(41).choice(untested, min(solves, len(untested)), replace=False)
     errors = errors_at(true, surrogate, flat[chosen], run)
     if len(errors) < len(chosen) and run.out_of_time:
-        detail = f"the time ran out after {len(errors)} of the {solves} solves that test it"
+        detail = f"the time ran out during the {solves} solves that test it"
         return draws, Check(name, False, detail, "Raise --max-time: the same command goes on from here."), flat[:0]
     chosen, applied = chosen[: len(errors)], ""
     error = spread(errors, share if len(errors) == solves else 0.0)
@@ -105,6 +106,7 @@ def _regressed(latents: np.ndarray, solved: np.ndarray, errors: np.ndarray) -> t
 
 
 def _resampled(draws: Draws, log_weights: np.ndarray, run: Run) -> Draws:
-    efficiency = 1 / (1 + spread(-log_weights) ** 2)
+    efficiency = effective_size(log_weights) / len(log_weights)
     ess = {name: efficiency * each for name, each in draws.ess.items()}
-    return replace(draws.taken(draws.resampling(log_weights, run.rng(44))), ess=ess)
+    index = resampling(log_weights.reshape(draws.latents.shape[:2]), run.rng(44).random())
+    return replace(draws.taken(index), ess=ess)
