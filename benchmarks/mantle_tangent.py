@@ -1,7 +1,8 @@
 """One tangent on the globe with cells of 320 km, under each Schur complement and under an augmented Lagrangian.
 
-The latter follows Shih, Stadler and Wechsung (2022) in its smoother, on the stars of vertices, but corrects from the
-solver's own trilinear level, which is factored here. It is no part of the solver, since it loses.
+The latter follows Shih, Stadler and Wechsung (arXiv:2107.00820) in its smoother, on the stars of vertices. It lacks
+their transfers, and corrects from the solver's own trilinear level, which is factored here. It is no part of the
+solver, since it loses.
 """
 
 import argparse
@@ -17,7 +18,7 @@ from pdeinfer.linalg.blocks import SymmetricMatrix
 from pdeinfer.linalg.sparse import incidence
 from pdeinfer.mantle import MantleModel
 from pdeinfer.stokes.discretisation.boundary import Constraints
-from pdeinfer.stokes.solvers.coarse import CoarseSolver
+from pdeinfer.stokes.solvers.coarse import CoarseSolver, constrained
 from pdeinfer.stokes.solvers.linear import LinearSolver
 from pdeinfer.stokes.solvers.multigrid import _nodal_level
 from pdeinfer.stokes.solvers.preconditioners import AugmentedLagrangian
@@ -47,9 +48,7 @@ class StarSmoother:
     dtype = "float64"
 
     def __init__(self, matrix, constraints):
-        holder = CoarseSolver.__new__(CoarseSolver)
-        holder.constraints, holder.comm, holder.null = constraints, constraints.nodes.comm, np.zeros((0, 1))
-        matrix, self.constraints = holder._constrained(matrix), constraints
+        matrix, self.constraints = constrained(matrix, constraints, np.zeros((0, 1))), constraints
         self.matrix, rows = SymmetricMatrix(matrix, "float64"), matrix.tocsr()
         self.stars = [
             (dofs, np.array([np.linalg.inv(rows[own][:, own].toarray()) for own in dofs]))

@@ -46,9 +46,9 @@ class CoarseSolver:
         self.route = Scatter(comm, np.repeat(homes[: nodes.owned], width))
         self._solve: Solve = lambda nothing: nothing
         if smooth is None:
-            self._solve = _factor(self._constrained(matrix), nodes, numbers)
+            self._solve = _factor(constrained(matrix, constraints, self.null), nodes, numbers)
             return
-        rows = _gather_rows(comm, self._constrained(matrix), numbers, homes, bounds)
+        rows = _gather_rows(comm, constrained(matrix, constraints, self.null), numbers, homes, bounds)
         smooth = self.route.send(smooth[:, : constraints.owned].T)
         if comm.rank < workers:
             team = comm if workers == comm.size or not with_petsc else _subcommunicator(comm.py2f(), workers)
@@ -62,26 +62,27 @@ class CoarseSolver:
     def _deflate(self, x: np.ndarray) -> np.ndarray:
         return x - self.null.T @ allreduce(self.comm, self.null @ x) if len(self.null) else x
 
-    def _constrained(self, matrix: sp.bsr_array) -> sp.bsr_array:
-        """A definite matrix that agrees with `matrix` on the constrained functions, apart from the null space.
 
-        Springs at a few nodes hold the null space. They carry no force, because the load is made orthogonal to it.
-        """
-        nodes, width = self.constraints.nodes, self.constraints.width
-        matrix = nodes.condensed(matrix) if nodes.hanging.nnz else matrix.copy()
-        rows, blocks = np.repeat(np.arange(nodes.size, dtype=np.int32), np.diff(matrix.indptr)), matrix.data
-        centre, diagonal = np.flatnonzero(rows == matrix.indices), np.zeros((nodes.size, width))
-        projectors, diagonal[rows[centre]] = self.constraints.projectors(), blocks.diagonal(axis1=1, axis2=2)[centre]
-        stiffness = np.where(diagonal < 0, diagonal, diagonal.clip(0).mean(axis=1, keepdims=True))  # < 0 for a pressure
-        held = np.trace(projectors, axis1=1, axis2=2) < width - 0.5
-        near = np.flatnonzero(np.repeat(held, np.diff(matrix.indptr)) | held.take(matrix.indices))
-        blocks[near] = projectors[rows[near]] @ blocks[near] @ projectors[matrix.indices[near]]
-        springs = np.eye(width) - projectors
-        for node, component in (divmod(pin, width) for pin in _pinned_dofs(self.comm, self.null)):
-            springs[node] += np.outer(projectors[node, component], projectors[node, component])
-        centre = centre[springs.any(axis=(1, 2))[rows[centre]]]
-        blocks[centre] += springs[rows[centre]] * stiffness[rows[centre], None]
-        return matrix
+def constrained(matrix: sp.bsr_array, constraints: Constraints, null: np.ndarray) -> sp.bsr_array:
+    """A definite matrix that agrees with `matrix` on the constrained functions, apart from the null space.
+
+    Springs at a few nodes hold the null space. They carry no force, because the load is made orthogonal to it.
+    """
+    nodes, width = constraints.nodes, constraints.width
+    matrix = condensed.copy() if (condensed := nodes.condensed(matrix)) is matrix else condensed
+    rows, blocks = np.repeat(np.arange(nodes.size, dtype=np.int32), np.diff(matrix.indptr)), matrix.data
+    centre, diagonal = np.flatnonzero(rows == matrix.indices), np.zeros((nodes.size, width))
+    projectors, diagonal[rows[centre]] = constraints.projectors(), blocks.diagonal(axis1=1, axis2=2)[centre]
+    stiffness = np.where(diagonal < 0, diagonal, diagonal.clip(0).mean(axis=1, keepdims=True))  # < 0 for a pressure
+    held = np.trace(projectors, axis1=1, axis2=2) < width - 0.5
+    near = np.flatnonzero(np.repeat(held, np.diff(matrix.indptr)) | held.take(matrix.indices))
+    blocks[near] = projectors[rows[near]] @ blocks[near] @ projectors[matrix.indices[near]]
+    springs = np.eye(width) - projectors
+    for node, component in (divmod(pin, width) for pin in _pinned_dofs(nodes.comm, null)):
+        springs[node] += np.outer(projectors[node, component], projectors[node, component])
+    centre = centre[springs.any(axis=(1, 2))[rows[centre]]]
+    blocks[centre] += springs[rows[centre]] * stiffness[rows[centre], None]
+    return matrix
 
 
 def _pinned_dofs(comm: Comm, null: np.ndarray) -> np.ndarray:
