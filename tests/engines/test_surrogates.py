@@ -208,7 +208,7 @@ def test_a_pool_of_wrong_draws_is_put_right_by_its_solves():
     assert not pool.resampled()[0].checks[-1].passed
     assert pool.topped_up() and 2500 < len(pool.solved) <= 5000
     solve(0.15)
-    assert not pool.is_even and not pool.topped_up()
+    assert pool.efficiency < 0.2 and not pool.topped_up()
 
 
 def test_the_weights_of_a_pool_correct_the_evidence():

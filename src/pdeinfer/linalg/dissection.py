@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 _PER_LEAF = 16  # nodal values
-_CHOSEN_LEVELS, _SHARES = 6, (0.5, 0.35, 0.65)
+_CHOSEN_LEVELS, _SHARES = 10, (0.5, 0.35, 0.65)
 
 
 class Tree(NamedTuple):

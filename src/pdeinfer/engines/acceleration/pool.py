@@ -14,7 +14,6 @@ from pdeinfer.posterior.posterior import Posterior
 
 _SURPLUS = 2.5  # draws for each effective one that is asked for
 _FEWEST, _TOP_UPS = 250, 4  # draws of a pool; the parts in which the spare ones join it
-_EVEN = 0.7  # the efficiency of the weights, below which the first emulator has missed a tail
 _ADVICE = "Raise --max-time, or narrow the priors."
 
 
@@ -38,8 +37,8 @@ class Pool:
         return self._joined(self._solved)
 
     @property
-    def is_even(self) -> bool:
-        return ranks.agreed(self.weighted.efficiency >= _EVEN)
+    def efficiency(self) -> float:
+        return ranks.agreed(self.weighted.efficiency)
 
     def update(self, emulated: Posterior, latents: np.ndarray, misfits: np.ndarray) -> None:
         """Weigh by a better emulator, and by these true misfits."""
