@@ -29,9 +29,8 @@ def solve_least_known(training: Training, pool: Pool, count: int) -> float:
     chosen = ranks.agreed(chosen)
     misfits = training.solve(latents[chosen])
     pool.update(training.emulated, latents[chosen], misfits)
-    solved = chosen[np.isfinite(misfits)]
-    true = training.fit.posterior.predict(latents[solved])
-    training.misses = list((true - predicted[solved]) / sd[solved, None])  # earlier ones are in another kernel's sd
+    true = training.fit.posterior.predict  # earlier misses are dropped, as they are in another kernel's sd
+    training.misses = [(true(latents[[k]])[0] - predicted[k]) / sd[k] for k in chosen[np.isfinite(misfits)]]
     squares = _mean_squares(training, latents, predicted, left)
     error = np.sqrt(np.average(squares, weights=weights[rows]) * weights[unsolved].sum() / weights.sum())
     log.info("with %d points the error is foreseen as %.2g; %s", len(training.points), error, pool.weighted.details())
