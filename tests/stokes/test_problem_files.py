@@ -279,6 +279,19 @@ def test_auto_takes_it_for_large_problems_and_for_a_free_rotation():
     assert chosen == ["stokes", "elements", "stokes", "elements", "stokes", "stokes"]
 
 
+def test_no_solve_is_made_twice_in_a_run_or_in_its_replay(monkeypatch):
+    latents = np.array([[-1.0], [0.5], [2.0]])
+    model, replayed = (pdeinfer.posterior_of(flow(model=STOKES | {"cells": 4})).model for _ in range(2))
+    replayed.cache = model.cache
+    model.solve_ahead(latents, tangents=True)
+    monkeypatch.delattr(StatedFlow, "solve")
+    slopes = []
+    for each in (model, replayed):
+        each.solve_ahead(latents, tangents=True)
+        slopes.append([linear.jacobian()[:, 0] / linear.value for linear in map(each.linearize, latents)])
+    assert np.array(slopes) == pytest.approx(-np.log(2), rel=1e-3)
+
+
 def weakly_seen_function():
     """The data are those of a viscosity of 1.2."""
     x, y = np.random.default_rng(0).uniform(0.05, 0.95, (2, 6))

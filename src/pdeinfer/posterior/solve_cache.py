@@ -27,6 +27,9 @@ class SolveCache:
     on_added: Callable[[str, np.ndarray], None] | None = None
     _next_example: int = 0
 
+    def has(self, *question: str | np.ndarray) -> bool:
+        return digest(*question) in self.entries
+
     def once(self, compute: Callable[[], np.ndarray], *question: str | np.ndarray) -> np.ndarray:
         """The answer to `question`, which is computed unless it is here."""
         if (value := self.entries.get(key := digest(*question))) is None:

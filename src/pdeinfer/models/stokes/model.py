@@ -14,7 +14,7 @@ from pdeinfer.models.stokes.readout import Readout
 from pdeinfer.posterior.model import Constants, Linearization, Observables, key_of, observables_of
 from pdeinfer.posterior.prior.prior import Prior
 from pdeinfer.posterior.refinement import Refinable
-from pdeinfer.posterior.solve_cache import SolveCache, digest
+from pdeinfer.posterior.solve_cache import SolveCache
 from pdeinfer.problem.statement import Statement
 from pdeinfer.symbolic.expression import Field
 
@@ -84,9 +84,7 @@ class StokesModel(Refinable):
         from pdeinfer.stokes.mesh import memory
 
         kinds, lock = ("readings", "tangents")[: 1 + tangents], threading.Lock()
-        missing = [
-            z for z in latents.astype(float) if digest(f"{kinds[-1]} {self.refine}", z) not in self.cache.entries
-        ]
+        missing = [latent for latent in latents.astype(float) if not self._is_kept(kinds[-1], latent)]
 
         def solve(model: Self, latent: np.ndarray) -> None:
             for what in kinds * (not stop()):
@@ -116,8 +114,15 @@ class StokesModel(Refinable):
         except SolveError:
             return np.full(shape, np.nan)
 
+    def _label(self, what: str, *keys: str) -> str:
+        """Of an answer in the cache, which all meshes share."""
+        return " ".join([what, str(self.refine), *keys])
+
+    def _is_kept(self, what: str, latent: np.ndarray) -> bool:
+        return self.cache.has(self._label(what), latent)
+
     def _kept(self, what: str, latent: np.ndarray, compute: Callable[[], np.ndarray]) -> np.ndarray:
-        return self.cache.once(compute, f"{what} {self.refine}", latent)
+        return self.cache.once(compute, self._label(what), latent)
 
     def _read(self, what: str, latent: np.ndarray) -> np.ndarray:
         """The "readings", or their "tangents" (latent, readings)."""
@@ -168,7 +173,7 @@ class StokesModel(Refinable):
 
         def once(what: str, vector: np.ndarray, size: int, compute: Callable[["SolvedFlow"], np.ndarray]) -> np.ndarray:
             attempt = partial(self._attempt, size, compute, latent)
-            return self.cache.once(attempt, f"{what} {self.refine} {readout.key}", latent, vector)
+            return self.cache.once(attempt, self._label(what, readout.key), latent, vector)
 
         def tangent(step: np.ndarray) -> np.ndarray:
             picks = once("tangent", step, readout.size, lambda at: at.tangents(step[None] @ chain)[0] @ readout.picking)

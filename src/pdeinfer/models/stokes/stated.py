@@ -147,6 +147,11 @@ class StatedModel(StokesModel):
             along=tuple(map(self.statement.domain.names.index, leaf.axes)),
         )
 
+    def _is_kept(self, what: str, latent: np.ndarray) -> bool:
+        """A checkpoint or a result holds no flows, but what the fitted rows read of them."""
+        stored = (self.cache.has(self._label(what, pick.key), latent) for pick in self.readout(None).picks)
+        return (what, self.refine, latent.tobytes()) in self.family.flows or all(stored)
+
     def _kept(self, what: str, latent: np.ndarray, compute: Callable[[], np.ndarray]) -> np.ndarray:
         flows, comm, key = self.family.flows, self.family.comm, (what, self.refine, latent.tobytes())
         if key in flows:
@@ -164,7 +169,7 @@ class StatedModel(StokesModel):
         def answer(pick: Pick) -> np.ndarray:
             if len(pick.points) > STORED_PICKS and all(pick.key != each.key for each in self.readout(None).picks):
                 return compute(pick)
-            return self.cache.once(partial(compute, pick), f"{what} {self.refine} {pick.key}", latent)
+            return self.cache.once(partial(compute, pick), self._label(what, pick.key), latent)
 
         shape = (-1,) if what == "readings" else (self.size, -1)
         return np.concatenate([answer(pick).reshape(shape) for pick in readout.picks], axis=-1)
