@@ -44,6 +44,13 @@ def test_pareto_k_is_the_tail_shape_and_agrees_with_arviz(shape):
     assert pareto_k(log_weights) == pytest.approx(float(array_stats.psislw(-log_weights)[1]), abs=0.01)
 
 
+@pytest.mark.parametrize(("shape", "passes"), [(0.2, True), (1.2, False)])
+def test_pareto_k_is_that_of_the_uneven_weights_where_most_are_equal(shape, passes):
+    uneven = -shape * np.log((np.arange(50) + 0.5) / 50)
+    k = pareto_k(np.concatenate([uneven, 1e-9 * np.random.default_rng(0).normal(size=950)]))
+    assert k == pytest.approx(shape, abs=0.2) and (k < pareto_limit(1000)) == passes
+
+
 def test_the_limit_of_pareto_k_falls_with_few_draws(toy):
     assert [pareto_limit(draws) for draws in (0, 100, 1000, 10_000)] == pytest.approx([0, 1 / 2, 2 / 3, 0.7])
     posterior = toy.linear(3, 2, 0.1).posterior

@@ -69,6 +69,25 @@ def test_the_mesh_check_estimates_how_far_a_finer_mesh_moves_the_mode(result, mo
     assert result.trusted == (max(map(abs, details["shifts_in_sd"].values())) <= 0.3)
 
 
+def test_the_mesh_check_does_not_take_for_noise_what_the_unknowns_absorb():
+    """One row says nothing of a small noise, on any mesh."""
+    row = {"table": {"angle": [7], "value": [20]}, "observe": "v", "noise": {"sd": "LogNormal(median=0.05, factor=2)"}}
+    problem = pdeinfer.load(SMALL).replace(data=[row])
+    fit = fitted(pdeinfer.posterior_of(problem), None, problem.engine, Run())
+    finer = fit.model.finer("space")
+    assert abs(finer.observe(fit.centre[None]).item() - 20) > 5 * 0.05
+    true = find_mode(replace(fit.posterior, model=finer), fit.mode.latent).latent - fit.mode.latent
+    assert fit.error(finer).step == pytest.approx(true, abs=0.03)
+
+
+def test_a_mesh_that_fails_its_check_is_reported_before_the_sampling(monkeypatch, caplog):
+    monkeypatch.setattr(MantleModel, "accuracy", MantleModel.accuracy._replace(shift=0.01))
+    monkeypatch.setattr(training.Training, "__post_init__", lambda _: sys.exit())
+    with pytest.raises(SystemExit):
+        pdeinfer.infer(pdeinfer.load(SMALL))
+    assert "will not be trusted: mesh" in caplog.text and "Lower finest" in caplog.text
+
+
 def test_a_table_without_noise_gets_a_model_error_for_its_rows_and_one_for_its_patches():
     rows = {"angle": [2, 6, 10, 18], "value": [20, 22, 19, -8], "sd": [1, 1, 1, 1]}
     problem = pdeinfer.load(SMALL).replace(data=[{"table": rows, "observe": "v"}])

@@ -2,6 +2,8 @@
 
 import numpy as np
 
+_TIED = 1e-6  # log weights that are closer to the tail's threshold are no part of the tail
+
 
 def resampling(log_weights: np.ndarray, offset: float) -> np.ndarray:
     """Return the index (chain, draw) of systematic resampling within each chain. `offset` is uniform on (0, 1).
@@ -35,10 +37,11 @@ def pareto_k(log_weights: np.ndarray) -> float:
     if size < 5 or not np.isfinite(top).all():
         return np.inf
     weights = np.exp(top - top[-1])
-    if weights[0] > 0.5:
+    excess = weights[top - top[0] > _TIED] - weights[0]
+    if weights[0] > 0.5 or (size := len(excess)) < 5:
         # The fit ignores scale, and would find a heavy tail in differences that move no estimate. Hill's does not.
         return float(np.mean(top[1:] - top[0]))
-    excess = np.maximum(weights[1:] - weights[0], 1e-100)
+    excess = np.maximum(excess, 1e-100)
     knots = np.arange(1, 31 + int(np.sqrt(size))) - 0.5
     rates = 1 / excess[-1] + (1 - np.sqrt(len(knots) / knots)) / (3 * excess[int(size / 4 + 0.5) - 1])
     shapes = np.log1p(-rates[:, None] * excess).mean(axis=1)

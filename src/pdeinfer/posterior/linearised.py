@@ -108,6 +108,21 @@ class Linearised(Wrapper):
         return self.model.state() | {_POINT: self.point}
 
 
+@dataclass(frozen=True, eq=False)
+class Shifted(Linearised):
+    """The tangent of the fitted rows, moved by `shift`. Its mode is found to any tolerance without a solve."""
+
+    shift: np.ndarray
+
+    @property
+    def traits(self) -> Traits:
+        return replace(super().traits, mode_tolerance=0.0)
+
+    def along_tangent(self, latents: np.ndarray, observables: Observables, constants: Constants) -> np.ndarray:
+        assert observables is None
+        return super().along_tangent(latents, None, constants) + self.shift
+
+
 def for_gaussian_draws(model: ForwardModel, point: np.ndarray) -> ForwardModel | None:
     """The tangent of a network at `point`; None for a model that can read such draws itself."""
     return Linearised(model, point) if model.traits.overparameterised and not model.traits.linear else None

@@ -51,7 +51,7 @@ def train_at_draws(training: Training, sample: Sampler) -> Pool:
         known = len(training.points)
         error = _improve(training, _pool(training, sample, _FAIR, patience), _FAIR)
     while True:
-        pool, known = _pool(training, sample, _GOOD, patience), len(training.points)
+        pool, known = _pool(training, sample, _GOOD, patience if training.room else np.inf), len(training.points)
         if "out_of_draws" in pool.sample.details and training.has_time():  # chains may stick where the emulator errs
             _improve(training, pool, _GOOD._replace(aim=_FAIR.aim))
             patience *= 2
@@ -62,7 +62,7 @@ def train_at_draws(training: Training, sample: Sampler) -> Pool:
             return pool
 
 
-def _pool(training: Training, sample: Sampler, stage: _Stage, patience: int) -> Pool:
+def _pool(training: Training, sample: Sampler, stage: _Stage, patience: float) -> Pool:
     ess = int(np.ceil(stage.ess * training.run.ess))
     draws = sample(training.emulated, ess, patience * max(ess, 200))
     if draws.interrupted:

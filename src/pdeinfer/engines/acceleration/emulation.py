@@ -3,6 +3,7 @@
 Of hundreds of latents no emulator can be trained, and engines work on true solves for as long as the clock allows.
 """
 
+import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -15,7 +16,7 @@ from pdeinfer.engines.acceleration.training import Training
 from pdeinfer.engines.execution.run import Draws, Fitted, Run
 from pdeinfer.engines.optimise import modes
 from pdeinfer.engines.refinement.at_mode import AtMode
-from pdeinfer.engines.refinement.estimate import Fit
+from pdeinfer.engines.refinement.estimate import Error, Fit
 from pdeinfer.engines.surrogates.check import verified
 from pdeinfer.engines.weights import effective_size
 from pdeinfer.interrupts import Overdue
@@ -23,6 +24,8 @@ from pdeinfer.posterior.checks import Check
 from pdeinfer.posterior.model import Constants, Linearization, Observable, Observables, Product, Wrapper
 from pdeinfer.posterior.posterior import Posterior
 from pdeinfer.symbolic.expression import Field
+
+log = logging.getLogger(__name__)
 
 _LIMIT = 0.3  # of the shift of a mean, or of a prediction's rms error, in posterior sd
 _STRONG = 0.5  # correlation
@@ -34,6 +37,8 @@ _LEAST_SAMPLING = 0.05  # of the time so far, which is granted even when the tim
 def emulated(resolution: AtMode, engine: Callable[[Posterior, Run], Draws], run: Run) -> Fitted:
     """Return the draws of `engine` on an emulator. That of laplace is the model linearised at the mode."""
     fit, started = resolution.fit, time.monotonic()
+    if not (mesh := resolution.check(Error())).passed and ranks.is_first() and not run.out_of_time:
+        log.warning("this run will not be trusted: %s: %s. %s", mesh.name, mesh.detail, mesh.advice)
     if not fit.model.traits.emulated:
         return _on_true_solves(fit, engine, run)
     posterior, solves = fit.posterior, int(np.clip(8 * fit.posterior.size, 24, 48))

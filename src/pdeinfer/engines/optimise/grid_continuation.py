@@ -1,7 +1,7 @@
 """The search for a large model's mode, which starts from the mode on the next coarser mesh, and that on the next."""
 
 from dataclasses import replace
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 
@@ -9,13 +9,23 @@ from pdeinfer.engines.execution.run import Run
 from pdeinfer.engines.optimise.modes import first_mode
 from pdeinfer.posterior.gaussian.bfgs import InverseHessian
 from pdeinfer.posterior.gaussian.low_rank import laplace
+from pdeinfer.posterior.gaussian.mode import Method
 from pdeinfer.posterior.posterior import Posterior
 from pdeinfer.posterior.refinement import Refinable
 from pdeinfer.problem.settings import EngineSettings
 
 
-def from_coarser(posterior: Posterior, settings: EngineSettings, run: Run) -> dict[str, Any]:
-    """Return the arguments with which `find_mode` goes on from the coarser meshes, if there are any.
+class Descent(TypedDict, total=False):
+    """Arguments of `find_mode`."""
+
+    start: np.ndarray
+    method: Method
+    inverse_hessian: InverseHessian
+    centre: np.ndarray
+
+
+def from_coarser(posterior: Posterior, settings: EngineSettings, run: Run) -> Descent:
+    """Return how the search goes on from the coarser meshes, if there are any.
 
     For BFGS, only the coarsest mesh forms Jacobians. The finer ones update its Hessian, at one adjoint solve a step.
     """
@@ -24,7 +34,7 @@ def from_coarser(posterior: Posterior, settings: EngineSettings, run: Run) -> di
     coarse = replace(posterior, model=coarser)
     stated = "optimiser" in settings.model_fields_set
     by_bfgs = settings.optimiser == "bfgs" if stated else posterior.model.traits.dear_tangents
-    how = from_coarser(coarse, settings, run) or ({"method": "gauss-newton"} if by_bfgs else {})
+    how = from_coarser(coarse, settings, run) or (Descent(method="gauss-newton") if by_bfgs else Descent())
     mode = first_mode(coarse, settings, run, rough=True, **how)
     if not by_bfgs:
         return {"start": mode.latent}

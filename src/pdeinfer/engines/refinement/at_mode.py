@@ -10,7 +10,7 @@ import numpy as np
 
 from pdeinfer.engines.execution.run import Run
 from pdeinfer.engines.optimise import modes
-from pdeinfer.engines.optimise.grid_continuation import from_coarser
+from pdeinfer.engines.optimise.grid_continuation import Descent, from_coarser
 from pdeinfer.engines.refinement.estimate import CHEAP, Error, Fit, is_large
 from pdeinfer.engines.surrogates.multifidelity import Corrected
 from pdeinfer.engines.surrogates.polynomial import can_interpolate
@@ -44,7 +44,7 @@ def fitted(posterior: Posterior, start: np.ndarray | None, settings: EngineSetti
     if isinstance(model, Refinable) and start is not None:
         model.centre_on(posterior.split(start)[0])
     if model.traits.cost == Cost.SECONDS:
-        how = from_coarser(posterior, settings, run) if start is None else {"start": start}
+        how = from_coarser(posterior, settings, run) if start is None else Descent(start=start)
         mode = modes.first_mode(posterior, settings, run, **how)
         mode = replace(mode, potential=-posterior.log_density(mode.latent[None])[0])  # whatever its prior's centre
         fit = Fit(posterior, mode, lambda *_: modes.gaussian_at(posterior, settings, run, mode))

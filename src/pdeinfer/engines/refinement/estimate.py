@@ -12,6 +12,7 @@ from pdeinfer.mesh import simplex
 from pdeinfer.posterior.gaussian.gauss_newton import Local
 from pdeinfer.posterior.gaussian.low_rank import Gaussian, laplace
 from pdeinfer.posterior.gaussian.mode import Mode, find_mode
+from pdeinfer.posterior.linearised import Shifted
 from pdeinfer.posterior.model import Cost, ForwardModel
 from pdeinfer.posterior.posterior import Posterior
 from pdeinfer.posterior.prior.matern import Matern
@@ -202,19 +203,31 @@ class Fit:
         return Error(self.finest.accuracy.safety * float(shifts.max()), self.watched[0][int(shifts.argmax())])
 
     def error(self, finer: ForwardModel, *, by_differences: bool = False) -> Error:
-        """Return the error that one Newton step from this mode on the finer posterior shows. Its latents are the same.
+        """Return the error that the step from this mode towards the finer posterior's shows. Its latents are the same.
 
         Going `by_differences` spares a large model with few latents the matrices of its adjoint.
         """
         error, accuracy = Error(), self.finest.accuracy
         if len(self.posterior.noise.observed):  # first, so that the fields can share its solve
-            change = self._change_of_gradient(finer, by_differences)
-            step = -self.gaussian.apply_root(self.gaussian.apply_root(change))
+            if finer.traits.emulated:
+                step = self._step_along_tangent(finer)
+            else:
+                change = self._change_of_gradient(finer, by_differences)
+                step = -self.gaussian.apply_root(self.gaussian.apply_root(change))
             error = replace(self._worst(self.watched[1] @ step / self.watched_sd), step=step)
         if accuracy.field is None:
             return error
         difference = self._field_difference(self._own_fields, self._fields(finer, self._typical))
         return replace(error, field=accuracy.safety * difference)
+
+    def _step_along_tangent(self, finer: ForwardModel) -> np.ndarray:
+        """The whole way to the mode, since one Newton step takes for noise a change that the unknowns would absorb."""
+        change = (finer.observe(self.centre[None]) - self.model.observe(self.centre[None]))[0]
+        if not np.isfinite(change).all():
+            return np.full(self.posterior.size, np.nan)
+        tangents = (Shifted(self.model, self.centre, shift) for shift in (np.zeros_like(change), change))
+        own, other = (find_mode(replace(self.posterior, model=each), self.mode.latent).latent for each in tangents)
+        return other - own
 
     def _change_of_gradient(self, finer: ForwardModel, by_differences: bool) -> np.ndarray:
         """NaN if the finer solve fails."""
