@@ -78,8 +78,8 @@ def verified(
     if len(errors) < len(chosen) and run.out_of_time:
         detail = f"the time ran out during the {solves} solves that test it"
         return draws, Check(name, False, detail, "Raise --max-time: the same command goes on from here."), flat[:0]
+    error = spread(errors, share if len(errors) == len(chosen) else 0.0)
     chosen, applied = chosen[: len(errors)], ""
-    error = spread(errors, share if len(errors) == solves else 0.0)
     if _NEGLIGIBLE < error < np.inf and 3 * true.size <= len(errors) and not share:
         foreseen, left = _regressed(flat, chosen, errors)
         if spread(left) < error:

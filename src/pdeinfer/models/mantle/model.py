@@ -198,10 +198,10 @@ class MantleModel(StokesModel):
         latents = state.get("solved_at", state["latents"])
         for kind in ("readings", "tangents"):
             for latent, values in zip(latents, state[kind], strict=True):
-                self.cache.add(digest(f"{kind} {self.refine}", latent), values)
+                self.cache.add(digest(self._label(kind), latent), values)
         self.centre = state.get("mode")
         for times, values in enumerate(state.get("mode_readings", ())):
-            self.cache.add(digest(f"readings {self.refine + times}", state["mode"]), values)
+            self.cache.add(digest(self._label("readings", halvings=times), state["mode"]), values)
         return self
 
     def describe(self) -> dict[str, Any]:
@@ -223,5 +223,6 @@ class MantleModel(StokesModel):
         """The solves at the mode on this mesh and the next, from which any answer's error is estimated."""
         if self.centre is None:
             return {}
-        found = [self.cache.entries.get(digest(f"readings {self.refine + times}", self.centre)) for times in (0, 1)]
+        labels = (self._label("readings", halvings=times) for times in (0, 1))
+        found = [self.cache.entries.get(digest(label, self.centre)) for label in labels]
         return {} if any(each is None for each in found) else {"mode": self.centre, "mode_readings": np.array(found)}

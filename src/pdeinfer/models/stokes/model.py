@@ -114,9 +114,9 @@ class StokesModel(Refinable):
         except SolveError:
             return np.full(shape, np.nan)
 
-    def _label(self, what: str, *keys: str) -> str:
+    def _label(self, what: str, *keys: str, halvings: int = 0) -> str:
         """Of an answer in the cache, which all meshes share."""
-        return " ".join([what, str(self.refine), *keys])
+        return " ".join([what, str(self.refine + halvings), *keys])
 
     def _is_kept(self, what: str, latent: np.ndarray) -> bool:
         return self.cache.has(self._label(what), latent)
