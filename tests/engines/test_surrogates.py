@@ -177,6 +177,10 @@ def test_exact_draws_dilute_the_error_of_the_others_and_hide_none():
     assert judged(0, nearly_all, gain=1.5)[1].passed
 
 
+def test_exact_draws_count_when_fewer_are_left_than_the_test_may_solve():
+    assert judged(0, np.arange(4000) % 100 > 0, gain=1.3)[1].passed and not judged(0, gain=1.3)[1].passed
+
+
 @pytest.mark.parametrize(("bias", "exact"), [(0.0, 0.0), (0.0, 0.6), (0.8, 0.3), (-0.8, 0.9)])
 def test_the_spread_with_exact_draws_is_that_of_all_weights(bias, exact):
     errors = np.random.default_rng(0).normal(bias, 0.3, 1000)
