@@ -169,3 +169,14 @@ def test_open_mpi_is_not_shadowed_by_an_installed_mpich():
     code = "from pdeinfer import ranks; total = ranks.world().allreduce(1); ranks.is_first() and print(total)"
     ran = python(code, launcher=[OPEN_MPI, "--allow-run-as-root", "--oversubscribe", "-n", "2"])
     assert ran.stdout == "2\n", ran.stderr
+
+
+@pytest.mark.parametrize(("error", "said"), [("MemoryError", "error: out of memory"), ("KeyError", "KeyError")])
+def test_a_rank_that_fails_alone_says_why_and_ends_the_others(error, said):
+    code = (
+        "import pdeinfer\nfrom pdeinfer import ranks\n"
+        f"def load(*_, **__):\n    if not ranks.is_first(): raise {error}\n    ranks.world().Barrier()\n"
+        "pdeinfer.load = load\n"
+    )
+    ran = python(code + COMMAND, "run", __file__, launcher=[MPIEXEC, "-n", "2"])
+    assert ran.returncode == 1 and said in ran.stderr

@@ -69,6 +69,16 @@ def join_command() -> None:
         os.environ[ALONE_VARIABLE] = "1"  # for worker processes, which inherit the launcher's variables
 
 
+def leave() -> None:
+    """After an error that may be this rank's alone: it now prints, and its exit ends those that wait for it."""
+    global _joined
+    if _joined is not None and _joined.size > 1:
+        from mpi4py.run import set_abort_status
+
+        set_abort_status(1)
+        _joined = None
+
+
 def _launched_size() -> int | None:
     return next((int(size) for name in _SIZE_VARIABLES if (size := os.environ.get(name, "")).isdecimal()), None)
 

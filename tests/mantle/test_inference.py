@@ -172,12 +172,23 @@ def test_a_killed_run_resumes_without_solving_anything_twice(tmp_path, monkeypat
     assert resumed.summary()["mean"].values == pytest.approx(whole.summary()["mean"].values, rel=1e-3)
 
 
+def on_two_ranks(*arguments, prelude=""):
+    program = [sys.executable, "-c", f"{prelude}\nfrom pdeinfer.cli import main; main()"]
+    command = [Path(sys.executable).with_name("mpiexec"), "-n", "2", *program, "run", SMALL, *arguments]
+    quiet = {"OMP_NUM_THREADS": "1", "MPIR_CVAR_ENABLE_HEAVY_YIELD": "1"}
+    return subprocess.run(command, env=os.environ | quiet, capture_output=True, text=True, timeout=600)
+
+
+@pytest.mark.slow
+def test_two_ranks_stay_in_step_when_the_first_warns_of_the_mesh(tmp_path):
+    strict = "from pdeinfer.mantle import MantleModel as M; M.accuracy = M.accuracy._replace(shift=0.01)"
+    ran = on_two_ranks("--engine", "laplace", "--out", tmp_path, prelude=strict)
+    assert ran.returncode == 3 and ran.stderr.count("will not be trusted: mesh") == 1, ran.stderr
+
+
 @pytest.mark.slow
 def test_two_ranks_find_what_one_does(result, tmp_path):
-    tools = Path(sys.executable).parent
-    command = [tools / "mpiexec", "-n", "2", tools / "pdeinfer", "run", SMALL, "--out", tmp_path]
-    quiet = {"OMP_NUM_THREADS": "1", "MPIR_CVAR_ENABLE_HEAVY_YIELD": "1"}
-    ran = subprocess.run(command, env=os.environ | quiet, capture_output=True, text=True, timeout=600)
+    ran = on_two_ranks("--out", tmp_path)
     assert ran.stdout.count("saved in") == 1, ran.stderr
     shared, alone = json.loads((tmp_path / "summary.json").read_text()), result.to_dict()
     assert shared["engine_details"]["mode"] == pytest.approx(alone["engine_details"]["mode"], rel=1e-3)

@@ -34,7 +34,11 @@ def _with_status(command: Callable[..., ExitStatus]) -> Callable[..., None]:
         try:
             ranks.join_command()
             status = command(**arguments)
-        except (InputError, InferenceError, OSError, MemoryError, BrokenExecutor) as error:
+        except Exception as error:
+            if not isinstance(error, InputError | InferenceError):  # which all ranks meet together
+                ranks.leave()
+            if not isinstance(error, InputError | InferenceError | OSError | MemoryError | BrokenExecutor):
+                raise
             say(f"error: {str(error) or 'out of memory'}", stderr=True)
             status = ExitStatus.BAD_INPUT if isinstance(error, InputError) else ExitStatus.FAILED
         except KeyboardInterrupt:

@@ -37,7 +37,7 @@ _LEAST_SAMPLING = 0.05  # of the time so far, which is granted even when the tim
 def emulated(resolution: AtMode, engine: Callable[[Posterior, Run], Draws], run: Run) -> Fitted:
     """Return the draws of `engine` on an emulator. That of laplace is the model linearised at the mode."""
     fit, started = resolution.fit, time.monotonic()
-    if not (mesh := resolution.check(Error())).passed and ranks.is_first() and not run.out_of_time:
+    if not run.out_of_time and not (mesh := resolution.check(Error())).passed and ranks.is_first():
         log.warning("this run will not be trusted: %s: %s. %s", mesh.name, mesh.detail, mesh.advice)
     if not fit.model.traits.emulated:
         return _on_true_solves(fit, engine, run)

@@ -48,6 +48,7 @@ class Run:
 
     @property
     def out_of_time(self) -> bool:
+        """In a `collective` run, every rank must ask."""
         late = time.monotonic() >= self.deadline
         return ranks.agreed(late) if self.collective else late
 
