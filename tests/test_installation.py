@@ -1,6 +1,7 @@
 """The package on machines that are not a developer's: read-only, in a container, without MPI or with the wrong one."""
 
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -94,6 +95,22 @@ def test_the_cache_of_jax_stays_within_its_limit(tmp_path):
     )
     ran = python(code, XDG_CACHE_HOME=tmp_path, JAX_COMPILATION_CACHE_DIR=None, JAX_COMPILATION_CACHE_MAX_SIZE=None)
     assert 10_000 < sum(path.stat().st_size for path in tmp_path.rglob("*-cache")) <= 20_000, ran.stderr
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc's allocator")
+def test_freed_memory_is_kept_for_the_next_array_and_given_back_afterwards():
+    code = """
+import numpy, psutil
+from pdeinfer.memory import reusing_freed
+def kept():
+    numpy.ones(25_000_000)
+    return psutil.Process().memory_info().rss - before > 1e8
+before = psutil.Process().memory_info().rss
+with reusing_freed():
+    print(kept())
+print(kept())
+"""
+    assert python(code).stdout.split() == ["True", "False"]
 
 
 def version_1(limit, used, cached=0):

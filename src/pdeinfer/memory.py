@@ -1,7 +1,9 @@
-"""How much memory this process may still take."""
+"""How much memory this process may still take, and how long it keeps what it has freed."""
 
+import ctypes
+import platform
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -11,6 +13,30 @@ _CGROUP_FILES = {
     "cgroup": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
     "cgroup2": ("memory.max", "memory.current", ""),
 }
+# The keys of glibc's mallopt, each with its value while memory is kept, and the one that glibc reaches by itself.
+_ALLOCATOR = {
+    "M_TRIM_THRESHOLD": (-1, 2**31 - 1, 2**26),
+    "M_TOP_PAD": (-2, 2**26, 2**17),  # so that no thread gives up a heap, which is this large
+    "M_MMAP_THRESHOLD": (-3, 2**25, 2**25),
+    "M_MMAP_MAX": (-4, 0, 2**16),
+}
+
+
+@contextmanager
+def reusing_freed() -> Iterator[None]:
+    """Keep freed memory until the context ends. Else the kernel maps and clears the pages of each large array anew."""
+    if platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    for key, keeping, _ in _ALLOCATOR.values():
+        libc.mallopt(key, keeping)
+    try:
+        yield
+    finally:
+        for key, _, usual in _ALLOCATOR.values():
+            libc.mallopt(key, usual)
+        libc.malloc_trim(0)
 
 
 def available_bytes(process: Path = Path("/proc/self")) -> int:

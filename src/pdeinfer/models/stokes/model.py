@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from scipy import sparse
 
+from pdeinfer.memory import reusing_freed
 from pdeinfer.models.stokes.readout import Readout
 from pdeinfer.posterior.model import Constants, Linearization, Observables, key_of, observables_of
 from pdeinfer.posterior.prior.prior import Prior
@@ -99,10 +100,12 @@ class StokesModel(Refinable):
         solvers = [part.solver for part in self._last[1].parts]
         comm, unknowns = solvers[0].stokes.mesh.comm, sum(each.stokes.unknowns for each in solvers)
         needed = min(threads.COUNT, len(missing)) * unknowns * memory.FACTOR_BYTES_PER_UNKNOWN
+        threaded = comm.size == 1 and needed < memory.free(comm)
         with ExitStack() as stack:
             for solver in solvers:
                 stack.enter_context(solver.side_by_side())
-            threaded = comm.size == 1 and needed < memory.free(comm)
+            if threaded:
+                stack.enter_context(reusing_freed())
             threads.for_each(lambda latent: solve(copy.copy(self), latent), missing, threaded=threaded)
 
     def _attempt(self, shape: Any, compute: Callable[["SolvedFlow"], np.ndarray], latent: np.ndarray) -> np.ndarray:
